@@ -1,0 +1,42 @@
+"""Write a solver once; run it on any number of MPI ranks, on CPU or GPU, with the same answer.
+
+Importing hpcpar does not start MPI: `init` does, once it has chosen the rank's GPU.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hpcpar.io.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from hpcpar.comm.start import init
+    from hpcpar.comm.world import World
+    from hpcpar.device.kernel import kernel
+    from hpcpar.grid.field import Field
+    from hpcpar.grid.grid import Grid
+    from hpcpar.grid.storage import save
+
+__version__ = "0.1.0"
+__all__ = ["Field", "Grid", "InputError", "RunError", "World", "init", "kernel", "save"]
+
+_HOMES = {
+    "Field": "grid.field",
+    "Grid": "grid.grid",
+    "World": "comm.world",
+    "init": "comm.start",
+    "kernel": "device.kernel",
+    "save": "grid.storage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hpcpar' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"hpcpar.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

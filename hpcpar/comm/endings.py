@@ -1,0 +1,35 @@
+"""Turn an uncaught exception on any rank into one message and the end of the job."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+import traceback
+from types import TracebackType
+
+from hpcpar.comm import library, watch
+from hpcpar.comm.referee import Failure
+from hpcpar.io.errors import InputError, RunError
+
+
+@functools.cache
+def install() -> None:
+    """Take over `sys.excepthook`, except for a lone rank's tracebacks and for interactive use."""
+    earlier = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        plain = isinstance(error, InputError | RunError)
+        if not watch.active() and (not plain or hasattr(sys, "ps1") or sys.flags.interactive):
+            return earlier(kind, error, trace)
+        text = str(error) if plain else "".join(traceback.format_exception(kind, error, trace)).rstrip()
+        failure = Failure(text, 2 if isinstance(error, InputError) else 1, plain)
+        if watch.active():
+            watch.leave(failure)
+        elif library.launcher_rank() == 0 or watch.started():
+            print(f"hpcpar: error: {text}", file=sys.stderr, flush=True)
+        else:
+            time.sleep(2)  # MPI never joined the ranks; the launcher must not kill rank 0 before it has spoken
+        raise SystemExit(failure.status)
+
+    sys.excepthook = hook

@@ -1,0 +1,93 @@
+"""Load the MPI library, and check it against the launcher."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from hpcpar.io.errors import InputError, missing_extra
+
+# The innermost launcher comes first: mpiexec inside a SLURM step inherits that step's variables.
+_SIZE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANK = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+_LOCAL_RANK = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
+
+
+def number_from(environment: Mapping[str, str], names: tuple[str, ...]) -> int | None:
+    """The value of the first of these variables that holds a whole number."""
+    return next((int(environment[name]) for name in names if environment.get(name, "").isdecimal()), None)
+
+
+def launcher_rank() -> int:
+    """This process's rank according to its launcher, for when MPI cannot say."""
+    return number_from(os.environ, _RANK) or 0
+
+
+def launcher_local_rank() -> int | None:
+    """This process's place on its node, if the launcher says."""
+    return number_from(os.environ, _LOCAL_RANK)
+
+
+@functools.cache
+def mpi() -> Any:
+    """mpi4py's `MPI` module, with MPI started."""
+    # With more ranks than cores, a waiting MPICH rank spins while the rank that it waits for cannot run.
+    # Yielding cures that, but slows a job that fits. The launcher, our parent, is not bound to one core.
+    if hasattr(os, "sched_getaffinity") and (ranks := number_from(os.environ, ("MPI_LOCALNRANKS",))):
+        if ranks > len(os.sched_getaffinity(os.getppid())):
+            os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        cure = "on a cluster, load the site's MPI module, or name its library in MPI4PY_LIBMPI"
+        raise InputError(f"{missing_extra('An MPI library', 'mpich')}; {cure}") from error
+    return MPI
+
+
+def name() -> str:
+    """The library's name and version."""
+    vendor, version = mpi().get_vendor()
+    return f"{vendor} {'.'.join(map(str, version))}"
+
+
+def srun_plugin() -> str:
+    """The value of `srun --mpi=` that starts this library."""
+    if "CRAY MPICH" in mpi().Get_library_version():
+        return "cray_shasta"
+    return "pmix" if name().startswith("Open MPI") else "pmi2"
+
+
+def check_launcher() -> None:
+    """Refuse to be one of N unconnected copies of rank 0, each of which would overwrite the others' files."""
+    started = number_from(os.environ, _SIZE)
+    if started and started > 1 and mpi().COMM_WORLD.Get_size() == 1:
+        raise InputError(
+            f"the launcher started {started} processes, but each is alone in its MPI world: it does not match "
+            f"the library, {name()}. Use that library's own mpiexec, or `srun --mpi={srun_plugin()}`; "
+            "or set MPI4PY_LIBMPI to the launcher's libmpi.so"
+        )
+
+
+def is_cuda_aware() -> tuple[bool, str]:
+    """Whether MPI takes device pointers, and how that is known. One that does not would crash on them."""
+    for variable in ("MPICH_GPU_SUPPORT_ENABLED", "MV2_USE_CUDA"):  # Cray MPICH, MVAPICH
+        if variable in os.environ:
+            return os.environ[variable] == "1", f"{variable}={os.environ[variable]}"
+    library = ctypes.CDLL(mpi().__file__)  # symbols are looked up in the libraries that it links, too
+    if hasattr(library, "MPIX_GPU_query_support"):
+        cuda, supported = 0, ctypes.c_int(0)
+        library.MPIX_GPU_query_support(cuda, ctypes.byref(supported))
+        return bool(supported.value), f"MPIX_GPU_query_support says {supported.value}"
+    if name().startswith("Open MPI") and hasattr(library, "MPIX_Query_cuda_support"):  # old MPICH's would assert
+        answer = library.MPIX_Query_cuda_support()
+        return answer == 1, f"MPIX_Query_cuda_support says {answer}"
+    return False, "the library cannot be asked"

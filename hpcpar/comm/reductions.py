@@ -1,0 +1,95 @@
+"""Reductions over ranks whose results do not depend on the order of the ranks."""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcpar.comm.library import mpi
+from hpcpar.device import limbs
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_HIGHEST = 2**63 - 1
+
+
+def limbs_of(value: float) -> NDArray[np.int64]:
+    """One int or float as limbs."""
+    result = np.zeros(limbs.LENGTH, np.int64)
+    if isinstance(value, float) and not math.isfinite(value):
+        result[limbs.NAN if math.isnan(value) else limbs.PLUS_INFINITY] = 1
+    else:
+        numerator, denominator = value.as_integer_ratio()
+        digits = ((abs(numerator) << limbs.UNIT) // denominator).to_bytes(4 * limbs.DIGITS, "little")
+        result[: limbs.DIGITS] = np.frombuffer(digits, "<u4")
+    return negated(result) if value < 0 else result
+
+
+def negated(total: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The limbs of minus the sum."""
+    counts = total[[limbs.NAN, limbs.MINUS_INFINITY, limbs.PLUS_INFINITY]]
+    return np.concatenate([-total[: limbs.DIGITS], counts])
+
+
+def value_of(total: NDArray[np.int64], *, whole: bool) -> Any:
+    """The int that limbs stand for if `whole`, or else the nearest float."""
+    nan, above, below = total[limbs.NAN], total[limbs.PLUS_INFINITY], total[limbs.MINUS_INFINITY]
+    if nan or (above and below):
+        return math.nan
+    if above or below:
+        return math.inf if above else -math.inf
+    exact = sum(digit << (32 * place) for place, digit in enumerate(total[: limbs.DIGITS].tolist()) if digit)
+    try:
+        return exact >> limbs.UNIT if whole else exact / (1 << limbs.UNIT)  # Python rounds this quotient correctly
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
+def exact_sum(comm: Intracomm, real: NDArray[np.int64], imaginary: NDArray[np.int64] | None, *, whole: bool) -> Any:
+    """The sum of every rank's limbs: an int if all are `whole`, complex if any has an imaginary part, or a float."""
+    total = np.zeros((2, limbs.LENGTH + 1), np.int64)
+    total[0, :-1], total[0, -1] = real, not whole
+    if imaginary is not None:
+        total[1, :-1], total[1, -1] = imaginary, True
+    comm.Allreduce(mpi().IN_PLACE, total)
+    if total[1, -1]:
+        return complex(value_of(total[0], whole=False), value_of(total[1], whole=False))
+    return value_of(total[0], whole=not total[0, -1])
+
+
+def _ordered(bits: Any) -> Any:
+    """A float64's bits as an integer that sorts as the float does; and back."""
+    return bits ^ ((bits >> 63) & _HIGHEST)
+
+
+def extreme(comm: Intracomm, value: float, *, largest: bool) -> Any:
+    """The largest or smallest of every rank's int or float; NaN if any is, where MPI's own answer is undefined."""
+    sign = 1 if largest else -1
+    key = _HIGHEST if value != value else _ordered(struct.unpack("q", struct.pack("d", sign * value + 0.0))[0])
+    beyond_float = isinstance(value, int) and abs(value) >= 2**53
+    found = np.array([key, isinstance(value, float), beyond_float], np.int64)
+    comm.Allreduce(mpi().IN_PLACE, found, mpi().MAX)
+    key, any_float, any_beyond = found.tolist()
+    if any_beyond and not any_float:
+        return comm.allreduce(value, op=max if largest else min)
+    result = sign * struct.unpack("d", struct.pack("q", _ordered(key)))[0] + 0.0
+    return result if any_float else int(result)
+
+
+def extremes(comm: Intracomm, values: NDArray[Any], *, largest: bool) -> NDArray[Any]:
+    """`extreme` for each element of an array."""
+    MPI = mpi()
+    if values.dtype.kind != "f":
+        found = np.array(values, np.uint8 if values.dtype.kind == "b" else None, order="C")
+        comm.Allreduce(MPI.IN_PLACE, found, MPI.MAX if largest else MPI.MIN)
+        return found.astype(values.dtype, copy=False)
+    sign = 1.0 if largest else -1.0
+    wide = np.ascontiguousarray(sign * values.astype(np.float64) + 0.0)
+    keys = np.where(np.isnan(wide), _HIGHEST, _ordered(wide.view(np.int64)))
+    comm.Allreduce(MPI.IN_PLACE, keys, MPI.MAX)
+    return np.asarray(sign * _ordered(keys).view(np.float64) + 0.0, values.dtype)

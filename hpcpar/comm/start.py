@@ -1,0 +1,79 @@
+"""`hp.init`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import TYPE_CHECKING
+
+from hpcpar.comm import cores, endings, library
+from hpcpar.comm.watch import Watch
+from hpcpar.comm.world import World
+from hpcpar.device.base import Device
+from hpcpar.device.cpu import Cpu
+from hpcpar.device.select import find_gpu
+from hpcpar.io.errors import InputError
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+def init(device: str = "auto", *, comm: Intracomm | None = None, threads: int | None = None) -> World:
+    """Join the job's ranks, or those of a host code's `comm`. Collective; a second call returns the same World.
+
+    `device` is "cpu", "gpu", or "auto" for GPUs if every rank has one. `threads` is this rank's thread count,
+    by default its fair share of the node. From here on, a rank that fails or leaves early ends the whole job.
+    """
+    endings.install()
+    # A CUDA-aware MPI ties itself to the current GPU as it starts, so the GPU is chosen first.
+    local_rank = library.launcher_local_rank()
+    gpu = find_gpu(local_rank) if device in ("auto", "gpu") and local_rank is not None else None
+    MPI = library.mpi()
+    embedded = comm is not None
+    if comm is None:
+        library.check_launcher()
+        comm = MPI.COMM_WORLD
+    if not isinstance(comm, MPI.Intracomm) or not comm:
+        raise InputError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
+    # A host may call init at every step, and MPI has few communicators to give: all is kept on its own.
+    if (kept := comm.Get_attr(_key())) is None:
+        comm.Set_attr(_key(), kept := (Watch(comm), {}))
+    watch, worlds = kept
+    if device not in ("auto", "cpu", "gpu"):
+        raise InputError(f"device must be auto, cpu or gpu, not {device!r}")
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}")
+    if (device, threads) not in worlds:
+        backend = _choose(watch.comm, device, gpu, threads)
+        if not embedded:
+            _limit_blas(backend.threads if backend.name == "cpu" else 1)
+        worlds[device, threads] = World(watch.comm, backend)
+    world: World = worlds[device, threads]
+    return world
+
+
+@functools.cache
+def _key() -> int:
+    return int(library.mpi().Comm.Create_keyval())
+
+
+def _choose(comm: Intracomm, device: str, gpu: Device | InputError | None, threads: int | None) -> Device:
+    node = comm.Split_type(library.mpi().COMM_TYPE_SHARED)
+    local_rank, neighbors = node.Get_rank(), node.allgather(cores.allowed())
+    node.Free()
+    if device != "cpu":
+        gpu = gpu or find_gpu(local_rank)
+        without = comm.allreduce(comm.size if isinstance(gpu, Device) else comm.rank, op=min)
+        if isinstance(gpu, Device) and without == comm.size:
+            return gpu
+        if device == "gpu":
+            raise InputError(comm.bcast(f"rank {comm.rank} cannot use a GPU: {gpu}", root=without))
+    return Cpu(threads or cores.fair_share(cores.allowed(), neighbors, os.environ))
+
+
+def _limit_blas(threads: int) -> None:
+    """Hold NumPy's BLAS, which would take every core on every rank, to the rank's share."""
+    from threadpoolctl import ThreadpoolController
+
+    for pool in ThreadpoolController().select(user_api="blas").lib_controllers:
+        pool.set_num_threads(min(threads, pool.num_threads))

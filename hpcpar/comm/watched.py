@@ -1,0 +1,90 @@
+"""An mpi4py communicator whose blocking calls are known to the `Watch`. Importing this module starts MPI."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Self
+
+from mpi4py import MPI
+
+from hpcpar.comm.referee import Wait
+
+if TYPE_CHECKING:
+    from hpcpar.comm.watch import Watch
+
+
+class WatchedComm(MPI.Intracomm):
+    """Behaves as any communicator. Those made from it by `Dup` and `Split` are watched too."""
+
+    watch: Watch | None = None
+    key: Hashable = None
+    """Names the communicator alike on all of its ranks."""
+
+    @classmethod
+    def of(cls, comm: MPI.Intracomm, watch: Watch | None, key: Hashable) -> Self:
+        """The same communicator, watched."""
+        watched = cls(comm)
+        if watch is not None and comm:
+            watched.watch, watched.key = watch, key
+            watch.calls[key] = 0
+        return watched
+
+    def collectively(self, operation: str, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Run `call`, which waits for other ranks, and which all ranks run at this point of their programs."""
+        if (watch := self.watch) is None:
+            return call(*args, **options)
+        number = watch.calls[self.key] = watch.calls[self.key] + 1
+        return watch.waiting(Wait(operation, self.key, number), call, args, options)
+
+    def Dup(self, info: MPI.Info | None = None) -> Self:
+        return self._child(self.collectively("Dup", super().Dup, info), None)
+
+    def Split(self, color: int = 0, key: int = 0) -> Self:
+        return self._child(self.collectively("Split", super().Split, color, key), color)
+
+    def _child(self, comm: MPI.Intracomm, color: int | None) -> Self:
+        return self.of(comm, self.watch, (self.key, self.watch and self.watch.calls[self.key], color))
+
+
+def _collective(name: str) -> Callable[..., Any]:
+    method = getattr(MPI.Intracomm, name)
+
+    @functools.wraps(method)
+    def watched(self: WatchedComm, *args: Any, **options: Any) -> Any:
+        return self.collectively(name.capitalize(), method, self, *args, **options)
+
+    return watched
+
+
+def _pairwise(name: str, parameter: str, position: int) -> Callable[..., Any]:
+    method = getattr(MPI.Intracomm, name)
+
+    @functools.wraps(method)
+    def watched(self: WatchedComm, *args: Any, **options: Any) -> Any:
+        if (watch := self.watch) is None:
+            return method(self, *args, **options)
+        peer = args[position] if position < len(args) else options.get(parameter, MPI.ANY_SOURCE)
+        ranks = [r for r in range(self.size) if r != self.rank] if peer == MPI.ANY_SOURCE else [peer]
+        if self.key and 0 <= min(ranks, default=-1) <= max(ranks) < self.size:
+            group = self.Get_group()
+            ranks = group.Translate_ranks(ranks, watch.group)
+            group.Free()
+        return watch.waiting(Wait(name, self.key, 0, tuple(ranks)), method, (self, *args), options)
+
+    return watched
+
+
+_PICKLING = ("barrier", "bcast", "gather", "scatter", "allgather", "alltoall", "reduce", "allreduce", "scan", "exscan")
+_OTHERS = ("Gatherv", "Scatterv", "Allgatherv", "Alltoallv", "Alltoallw", "Reduce_scatter", "Reduce_scatter_block")
+for _name in (*_PICKLING, *map(str.capitalize, _PICKLING), *_OTHERS, "Split_type", "Create", "Create_cart"):
+    setattr(WatchedComm, _name, _collective(_name))
+for _name, _parameter, _position in [
+    ("Send", "dest", 1),
+    ("Ssend", "dest", 1),
+    ("Recv", "source", 1),
+    ("Probe", "source", 0),
+    ("Sendrecv", "source", 4),
+]:
+    for _spelling in (_name, _name.lower()):
+        setattr(WatchedComm, _spelling, _pairwise(_spelling, _parameter, _position))

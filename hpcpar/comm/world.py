@@ -1,0 +1,143 @@
+"""A group of ranks and their device."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import os
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from hpcpar.comm import library, reductions
+from hpcpar.comm.referee import name_ranks
+from hpcpar.device.base import Device
+from hpcpar.io.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcpar.comm.watched import WatchedComm
+
+T = TypeVar("T")
+
+
+class World:
+    """The ranks that work on one problem; made by `hp.init`. All methods but `print` are collective.
+
+    `rank` and `size` are as in MPI, `comm` is an mpi4py communicator, `device` is "cpu" or "gpu",
+    `xp` is NumPy or CuPy to match, and `threads` is the number that this rank's kernels run on.
+    """
+
+    def __init__(self, comm: WatchedComm, backend: Device) -> None:
+        self.comm = comm
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self.device, self.xp, self.threads = backend.name, backend.xp, backend.threads
+        self._backend = backend
+        self._channel = comm.Dup()  # the library's own messages, which must never match the user's
+        self._parts: dict[tuple[int, ...], World] = {}
+
+    def __repr__(self) -> str:
+        return f"World(rank {self.rank} of {self.size}, {self.device})"
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """Python's `print`, on rank 0 only, and flushed."""
+        if self.rank == 0:
+            print(*values, **{"flush": True} | options)  # type: ignore[call-overload]
+
+    def to_host(self, array: Any) -> np.ndarray[Any, Any]:
+        """An array of either device as a NumPy array, copied only from a GPU. Not collective."""
+        return self._backend.to_host(array)
+
+    def sum(self, value: Any) -> Any:
+        """The sum over ranks of a number, exactly rounded; or of each element of an array, in MPI's order."""
+        if np.ndim(value):
+            total = np.array(host := self.to_host(value), np.int64 if host.dtype.kind == "b" else None, order="C")
+            self.comm.Allreduce(library.mpi().IN_PLACE, total)
+            return self._like(value, total)
+        number = _number(value)
+        imaginary = reductions.limbs_of(number.imag) if isinstance(number, complex) else None
+        real = reductions.limbs_of(number.real)
+        return reductions.exact_sum(self.comm, real, imaginary, whole=isinstance(number, int))
+
+    def min(self, value: Any) -> Any:
+        """The least over ranks of a number, or of each element of an array. NaN propagates."""
+        return self._extreme(value, largest=False)
+
+    def max(self, value: Any) -> Any:
+        """The greatest over ranks of a number, or of each element of an array. NaN propagates."""
+        return self._extreme(value, largest=True)
+
+    def _extreme(self, value: Any, *, largest: bool) -> Any:
+        if np.ndim(value):
+            return self._like(value, reductions.extremes(self.comm, self.to_host(value), largest=largest))
+        return reductions.extreme(self.comm, _number(value), largest=largest)
+
+    def _like(self, given: Any, result: Any) -> Any:
+        return self.xp.asarray(result) if isinstance(given, self.xp.ndarray) else result
+
+    def broadcast(self, value: T, root: int = 0) -> T:
+        """The `root` rank's value, which is anything that pickles."""
+        received: T = self.comm.bcast(value, root)
+        return received
+
+    def split(self, color: Hashable) -> World:
+        """The World of the ranks that give the same color, in their present order."""
+        numbers: dict[Hashable, int] = {}
+        partition = tuple(numbers.setdefault(c, len(numbers)) for c in self.comm.allgather(color))
+        if partition not in self._parts:  # MPI has few communicators to give, so each partition is made once
+            self._parts[partition] = World(self.comm.Split(partition[self.rank], self.rank), self._backend)
+        return self._parts[partition]
+
+    def mesh(self, **axes: int) -> Mesh:
+        """Arrange the ranks on named axes, the last varying fastest; one size may be -1, for the rest.
+
+        `mesh.name`, or `mesh["name"]`, is the World of the ranks that differ from this one along that axis only.
+        """
+        self._agree("mesh", axes)
+        known = math.prod(size for size in axes.values() if size != -1)
+        sizes = [self.size // max(known, 1) if size == -1 else size for size in axes.values()]
+        if not sizes or min(sizes) < 1 or math.prod(sizes) != self.size:
+            raise InputError(f"the sizes of the mesh {axes} must multiply to the number of ranks, {self.size}")
+        place = np.unravel_index(self.rank, sizes)
+        return Mesh({name: self.split((*place[:axis], *place[axis + 1 :])) for axis, name in enumerate(axes)})
+
+    def _agree(self, what: str, settings: dict[str, Any]) -> None:
+        """Raise on every rank unless all give the same settings. One small message, when they do."""
+        digest = int.from_bytes(hashlib.sha256(repr((what, settings)).encode()).digest()[:7])
+        bounds = np.array([digest, -digest])
+        self.comm.Allreduce(library.mpi().IN_PLACE, bounds, library.mpi().MAX)
+        if bounds[0] == -bounds[1]:
+            return
+        everyone = self.comm.allgather({"call": what} | settings)
+        key = next((k for k in everyone[0] if len({repr(s.get(k)) for s in everyone}) > 1), None)
+        holders: dict[str, list[int]] = {}
+        for rank, theirs in enumerate(everyone):
+            holders.setdefault(repr(theirs.get(key, theirs)), []).append(rank)
+        views = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in list(holders.items())[:4])
+        raise InputError(f"the ranks disagree on the {what}'s {key or 'settings'}: {views}")
+
+    @functools.cached_property
+    def _route(self) -> tuple[str, str]:
+        """How device buffers reach MPI, "direct" or "staged", and why."""
+        asked = os.environ.get("HPCPAR_ROUTE", "auto")
+        if asked not in ("auto", "direct", "staged"):
+            raise InputError(f"HPCPAR_ROUTE must be auto, direct or staged, not {asked!r}")
+        if asked != "auto":
+            return asked, f"HPCPAR_ROUTE={asked}"
+        aware, reason = library.is_cuda_aware()
+        return "direct" if aware else "staged", reason
+
+
+class Mesh(dict[str, World]):
+    """The Worlds along the axes of `World.mesh`, as items and as attributes."""
+
+    def __getattr__(self, name: str) -> World:
+        if name not in self:
+            raise AttributeError(f"the mesh has no axis {name!r}; it has {', '.join(self)}")
+        return self[name]
+
+
+def _number(value: Any) -> Any:
+    number = value.item() if hasattr(value, "item") else value
+    return int(number) if isinstance(number, bool) else number

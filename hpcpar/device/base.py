@@ -1,0 +1,80 @@
+"""What the rest of the library needs from a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+if TYPE_CHECKING:
+    from hpcpar.device.kernel import Kernel
+    from hpcpar.device.regions import Region
+
+Array: TypeAlias = Any
+"""A NumPy or a CuPy array."""
+
+Box: TypeAlias = tuple[tuple[int, int], ...]
+"""A half-open range of indices along each axis."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The choices, beside the types of its arguments, that a kernel is compiled for."""
+
+    ndim: int
+    margin: int = 0
+    """No index that the kernel is given is smaller, so `u[i - margin]` needs no check for wrapping."""
+    single: bool = False
+    """Whether all real arithmetic is done in float32."""
+    checked: bool = False
+    """Whether every index is checked."""
+
+
+class Device(ABC):
+    """Where a rank keeps its arrays and runs its kernels."""
+
+    name: str
+    """`"cpu"` or `"gpu"`."""
+    xp: Any
+    """NumPy or CuPy."""
+    threads: int = 1
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The hardware, for people."""
+
+    @abstractmethod
+    def to_host(self, array: Array) -> NDArray[Any]:
+        """The array in host memory, copied only if it is elsewhere."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int:
+        """Where the array's first element lies."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all work that has been started."""
+
+    @abstractmethod
+    def tile(self, boxes: Sequence[Box]) -> Any:
+        """Cut boxes of cells into units of work, once, for many launches."""
+
+    @abstractmethod
+    def bind(self, kernel: Kernel, variant: Variant, args: Sequence[Any]) -> Callable[[Any], None]:
+        """A function that runs the kernel with these arguments over what `tile` returned."""
+
+    @abstractmethod
+    def mover(self, pairs: Sequence[tuple[Region, Region]], *, add: bool = False) -> Callable[[Array, Array], None]:
+        """A function of (target, source) that copies, or adds in order, each (target, source) pair of regions."""
+
+    @abstractmethod
+    def total(self, a: Array, region_a: Region, b: Array | None, region_b: Region) -> NDArray[np.int64]:
+        """The limbs of the exact sum of a region of a flat real array, or of its products with another."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """A new array in C order."""
+        return self.xp.zeros(shape, dtype)

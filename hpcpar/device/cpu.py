@@ -1,0 +1,115 @@
+"""The CPU as a device."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcpar.device import limbs, regions
+from hpcpar.device.base import Array, Box, Device, Variant
+from hpcpar.device.kernel import Kernel
+from hpcpar.device.regions import Region
+
+_CELLS_PER_THREAD = 1 << 13
+"""Less work than this does not pay for waking a thread."""
+_CELLS_PER_PLANE = 1 << 13
+"""A 3D block is swept in columns of this cross-section, so that a stencil's planes stay in the second-level cache."""
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    from hpcpar.device.loops import compile_function
+
+    return compile_function(function)
+
+
+def _cut(box: Box, axis: int, parts: int) -> list[Box]:
+    lo, hi = box[axis]
+    edges = sorted({lo + (hi - lo) * part // parts for part in range(parts + 1)})
+    return [(*box[:axis], span, *box[axis + 1 :]) for span in itertools.pairwise(edges)]
+
+
+class Cpu(Device):
+    """NumPy arrays, and kernels on `threads` threads."""
+
+    name = "cpu"
+    xp = np
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
+
+    def describe(self) -> str:
+        return "none"
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def synchronize(self) -> None:
+        pass
+
+    def tile(self, boxes: Sequence[Box]) -> tuple[NDArray[np.int64], int]:
+        cells = sum(math.prod(hi - lo for lo, hi in box) for box in boxes)
+        threads = max(1, min(self.threads, cells // _CELLS_PER_THREAD))
+        shares: list[list[Box]] = [[] for _ in range(threads)]
+        for box in boxes:
+            sizes = [hi - lo for lo, hi in box]
+            axis = next((a for a, n in enumerate(sizes) if n >= 4 * threads), sizes.index(max(sizes)))
+            for share, part in zip(shares, _cut(box, axis, threads), strict=False):
+                share += _cut(part, 1, -(-sizes[1] * sizes[2] // _CELLS_PER_PLANE)) if len(box) == 3 else [part]
+        # Numba gives each thread an equal run of tiles, so shares are padded to one length with empty ones.
+        tiles = np.zeros((threads, max(map(len, shares)), len(boxes[0]), 2), np.int64)
+        for row, share in zip(tiles, shares, strict=True):
+            row[: len(share)] = np.reshape(share, (-1, *row.shape[1:]))
+        return tiles.reshape(-1, *tiles.shape[2:]), threads
+
+    def bind(self, kernel: Kernel, variant: Variant, args: Sequence[Any]) -> Callable[[Any], None]:
+        def launch(work: tuple[NDArray[np.int64], int]) -> None:
+            tiles, threads = work
+            threaded = threads > 1 and not variant.checked  # an exception cannot leave a threaded loop
+            if (compiled := kernel.compiled.get((variant, threaded))) is None:
+                from hpcpar.device.loops import compile_kernel
+
+                compiled = kernel.compiled[variant, threaded] = compile_kernel(kernel, variant, threaded=threaded)
+            if threaded:
+                import numba
+
+                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            compiled(tiles, *args)
+
+        return launch
+
+    def mover(self, pairs: Sequence[tuple[Region, Region]], *, add: bool = False) -> Callable[[Array, Array], None]:
+        move, table = _compiled(regions.move), regions.table(pairs)
+        return lambda target, source: move(target.ravel(), source.ravel(), table, add)
+
+    def total(self, a: Array, region_a: Region, b: Array | None, region_b: Region) -> NDArray[np.int64]:
+        add = _compiled(limbs.total_of_floats if a.dtype.kind == "f" else limbs.total_of_integers)
+        pair = regions.table([(region_a, region_b)])[0]
+        axis = int(np.argmax(pair[regions.SHAPE : regions.SHAPE + regions.AXES] > 1))
+        threads = max(1, min(self.threads, region_a.size // (32 * _CELLS_PER_THREAD)))
+
+        def share(box: Box) -> NDArray[np.int64]:
+            ((lo, hi),) = box
+            part, total = pair.copy(), np.zeros(limbs.LENGTH, np.int64)
+            part[regions.SHAPE + axis] = hi - lo
+            part[regions.A] += lo * pair[regions.A_STRIDES + axis]
+            part[regions.B] += lo * pair[regions.B_STRIDES + axis]
+            add(total, a, a[:0] if b is None else b, part)
+            return total
+
+        shares = _cut(((0, int(pair[regions.SHAPE + axis])),), 0, threads)
+        return share(shares[0]) if threads == 1 else np.add.reduce(list(self._pool.map(share, shares)))
+
+    @functools.cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self.threads)

@@ -1,0 +1,35 @@
+"""The `@kernel` decorator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+class Kernel:
+    """A function of one cell, compiled on first use for the device that runs it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters):
+            raise TypeError(f"kernel {function.__name__} must take a fixed list of positional parameters")
+        self.py_func = function
+        self.parameters = tuple(p.name for p in parameters)
+        self.compiled: dict[Any, Any] = {}
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args: Any) -> Any:
+        """Run the plain Python function, for one cell."""
+        return self.py_func(*args)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Mark `function(i, j, ..., *args)` as the work of one cell, to be run by `Grid.apply`.
+
+    The indices address `Field.data`. A kernel writes its own cell only, and never a field whose neighbors
+    it reads. It may call `math` functions and plain Python functions of your own, which are compiled with it.
+    Global names are read once, when it first runs.
+    """
+    return Kernel(function)

@@ -1,0 +1,115 @@
+"""Compile a kernel into a vectorized, threaded loop nest for the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from hpcpar.device import intrinsics
+from hpcpar.device.base import Variant
+from hpcpar.device.cache import DiskCache
+from hpcpar.device.kernel import Kernel
+from hpcpar.device.source import Function, Translation, define
+
+# No fast-math, not even fused multiply-adds: the compiler would be free to treat a loop's vector body and its
+# remainder differently, and results would then depend on where blocks end. Reference counts are off because
+# they stop vectorization, and kernels allocate nothing.
+_OPTIONS = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+_INNER = _OPTIONS | {"_nrt": False, "no_cpython_wrapper": True}
+_LARGEST_INDEX = 1 << 48
+
+
+def _translation(variant: Variant) -> Translation:
+    return Translation(variant, _inline(variant), intrinsics.COMPILED)
+
+
+def _inline(variant: Variant) -> Any:
+    return numba.njit(forceinline=True, boundscheck=variant.checked, **_INNER)
+
+
+def _entry(function: Function, *, parallel: bool = False) -> Any:
+    dispatcher = numba.njit(parallel=parallel, **_OPTIONS)(function)
+    dispatcher._cache = DiskCache(function.__qualname__)
+    return dispatcher
+
+
+def compile_function(function: Function) -> Any:
+    """A function that holds its own loops, compiled with its helpers and cached."""
+    return _entry(_translation(Variant(0))(function))
+
+
+def compile_kernel(kernel: Kernel, variant: Variant, *, threaded: bool) -> Any:
+    """A function of (tiles, *args) that runs the kernel on every cell of an (n, ndim, 2) array of boxes."""
+    cell = _translation(variant)(kernel.py_func)
+    args = "".join(f"a{n}, " for n in range(len(kernel.parameters) - variant.ndim))
+    outer = range(variant.ndim - 1)
+    lines = [f"def tile(box, {args}):"]
+    lines += [f"{' ' * d} for i{d} in range(box[{d}, 0], box[{d}, 1]):" for d in outer]
+    indices = "".join(f"i{d}, " for d in outer)
+    lines += [f"{' ' * variant.ndim}row(({indices}), box[-1, 0], box[-1, 1], ({args}))"]
+    row = _row_loop(_inline(variant)(cell), variant)
+    tile = numba.njit(**_INNER)(define("\n".join(lines), f"{cell.__qualname__}_tile", {"row": row}))
+    source = f"def launch(tiles, {args}):\n for t in prange(len(tiles)):\n  tile(tiles[t], {args})"
+    name = f"{cell.__qualname__}_{'threaded' if threaded else 'serial'}"
+    return _entry(define(source, name, {"tile": tile, "prange": numba.prange}), parallel=threaded)
+
+
+class _Distinct(ir.MDValue):  # type: ignore[misc]
+    """LLVM's `distinct` metadata, which llvmlite does not offer."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module, (), name=str(len(module.metadata)))
+
+    def descr(self, buffer: list[str]) -> None:
+        buffer.append("distinct ")
+        super().descr(buffer)
+
+
+def _row_loop(cell: Any, variant: Variant) -> Any:
+    """The innermost loop, written in LLVM's own terms so as to tell it two things that Python cannot.
+
+    Indices are at least the margin, which removes the checks for negative indices that stop vectorization.
+    And cells are independent, as a kernel promises; without that LLVM tests all pairs of arrays for overlap
+    at run time, and gives up beyond a handful.
+    """
+
+    def row(typing: Any, outer: Any, start: Any, stop: Any, args: Any) -> Any:
+        cell_type = typing.resolve_value_type(cell)
+        cell_signature = cell_type.get_call_type(typing, (*outer, numba.intp, *args), {})
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            def constant(n: int) -> Any:
+                return context.get_constant(numba.intp, n)
+
+            run_cell = context.get_function(cell_type, cell_signature)
+            with cgutils.for_range(builder, values[2], start=values[1]) as loop:
+                indices = [*cgutils.unpack_tuple(builder, values[0], len(outer)), loop.index]
+                for index in indices:
+                    builder.assume(builder.icmp_signed(">=", index, constant(variant.margin)))
+                    builder.assume(builder.icmp_signed("<", index, constant(_LARGEST_INDEX)))
+                body = builder.block
+                run_cell(builder, [*indices, *cgutils.unpack_tuple(builder, values[3], len(args))])
+                latch = builder.block
+            _declare_parallel(builder.module, body, latch)
+            return context.get_dummy_value()
+
+        return numba.void(outer, start, stop, args), emit
+
+    return intrinsic(row)
+
+
+def _declare_parallel(module: Any, body: Any, latch: Any) -> None:
+    """Mark the calls in `body` as independent between iterations; inlining hands that on to their accesses."""
+    accesses, loop = _Distinct(module), _Distinct(module)
+    for instruction in body.instructions:
+        if isinstance(instruction, ir.CallInstr):
+            instruction.set_metadata("llvm.access.group", accesses)
+    loop.operands = (loop, module.add_metadata(["llvm.loop.parallel_accesses", accesses]))
+    latch.terminator.set_metadata("llvm.loop", loop)

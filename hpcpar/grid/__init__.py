@@ -1,0 +1,1 @@
+"""Structured grids, cut into one block for each rank."""

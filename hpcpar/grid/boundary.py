@@ -1,0 +1,62 @@
+"""Dirichlet and Neumann conditions, by reflection in the grid's outer faces."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from hpcpar.io.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcpar.grid.field import Field
+    from hpcpar.grid.grid import Grid
+
+_IS_HIGH = {"low": False, 0: False, "high": True, 1: True}
+
+
+def is_high(grid: Grid, axis: int, side: str | int) -> bool:
+    """Whether `side` names the upper edge of a non-periodic axis."""
+    if axis not in range(grid.ndim):
+        raise InputError(f"axis must be from 0 to {grid.ndim - 1}, not {axis!r}")
+    if grid.periodic[axis]:
+        raise InputError(f"axis {axis} is periodic, and so has no edge")
+    if side not in _IS_HIGH:
+        raise InputError(f"side must be 'low' (or 0) or 'high' (or 1), not {side!r}")
+    return _IS_HIGH[side]
+
+
+def touches(grid: Grid, axis: int, high: bool) -> bool:
+    """Whether this rank's block lies on an edge."""
+    return bool(grid.slices[axis].stop == grid.shape[axis] if high else grid.slices[axis].start == 0)
+
+
+def fill(grid: Grid, field: Field, axis: int, side: str | int, kind: str, value: Any) -> None:
+    """Set the halo beyond one edge; see `Grid.boundary`."""
+    high, kind = is_high(grid, axis, side), kind.lower()
+    if kind not in ("dirichlet", "neumann"):
+        raise InputError(f"kind must be 'dirichlet' or 'neumann', not {kind!r}")
+    if not touches(grid, axis, high):
+        return
+    halo, n = grid.halo, grid._padded[axis] - 2 * grid.halo
+    across = [slice(None)] * grid.ndim
+    if callable(value):
+        points = list(grid._centers(halo))
+        points[axis] = grid.extent[axis][high]
+        value = value(*points)
+    elif getattr(value, "ndim", 0):
+        across = list(grid._owned[1:])
+        if value.ndim == grid.ndim - 1:  # given without the axis that the face lacks
+            value = grid.world.xp.expand_dims(value, axis)
+
+    def layer(index: int) -> Any:
+        return field.data[(..., *across[:axis], slice(index, index + 1), *across[axis + 1 :])]
+
+    for depth in range(halo):
+        inward = min(depth, n - 1)  # an axis that is not split may be thinner than the halo
+        ghost = layer(halo + n + depth if high else halo - 1 - depth)
+        mirror = layer(halo + n - 1 - inward if high else halo + inward)
+        if kind == "neumann":
+            ghost[...] = mirror + value * ((depth + inward + 1) * grid.spacing[axis])
+        elif inward == depth:
+            ghost[...] = 2 * value - mirror
+        else:
+            ghost[...] = value + (value - mirror) * ((depth + 0.5) / (inward + 0.5))

@@ -1,0 +1,124 @@
+"""Sets of a rank's cells, and running a kernel over them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hpcpar.comm.transport import Plan
+from hpcpar.device.base import Box, Variant
+from hpcpar.device.kernel import Kernel
+from hpcpar.grid.field import Field
+
+if TYPE_CHECKING:
+    from hpcpar.grid.grid import Grid
+
+_CELLS_BETWEEN_POLLS = 1 << 17
+_MOST_POLLS = 4
+
+
+class Cells:
+    """Some of a rank's cells, for `Grid.apply(..., where=)`; made by `Grid.cells` and `Grid.edge`."""
+
+    def __init__(self, grid: Grid, boxes: Sequence[Box], margin: int) -> None:
+        self.boxes = [box for box in boxes if all(lo < hi for lo, hi in box)]
+        self.margin = margin
+        self.layout = grid._layout, grid.halo
+        self._device, self._plan, self._halo, self._padded = grid.world._backend, grid._plan, grid.halo, grid._padded
+
+    def run(self, launch: Callable[[Any], None]) -> None:
+        """Run a bound kernel over the cells."""
+        if self.boxes:
+            launch(self._work)
+
+    @functools.cached_property
+    def _work(self) -> Any:
+        return self._device.tile(self.boxes)
+
+    @functools.cached_property
+    def overlap(self) -> tuple[list[Any], list[Any]]:
+        """The work that needs no message from another rank, in stages between which MPI is polled; and the rest."""
+        safe = _out_of_reach(self._plan, self._padded, self._halo)
+        inner, rest = [], []
+        for box in self.boxes:
+            core, shell = _peel(box, safe)
+            inner += core
+            rest += shell
+        cells = sum(math.prod(hi - lo for lo, hi in box) for box in inner)
+        polls = min(_MOST_POLLS, 1 + cells // (_CELLS_BETWEEN_POLLS * self._device.threads)) if rest else 1
+        stages = [[part for box in inner if (part := _slice(box, n, polls))] for n in range(polls)]
+        return [self._device.tile(stage) for stage in stages if stage], [self._device.tile(rest)] if rest else []
+
+
+def _out_of_reach(plan: Plan, padded: Sequence[int], halo: int) -> Box:
+    """The cells that neither read a halo that another rank fills, nor are being sent to one."""
+    lows, highs = [0] * len(padded), list(padded)
+    for boxes in plan.receives.values():
+        for box in boxes:
+            sides = [(axis, lo < halo) for axis, (lo, hi) in enumerate(box) if lo < halo or hi > padded[axis] - halo]
+            if len(sides) == 1:  # a corner comes from another rank only if a face beside it does
+                ((axis, low),) = sides
+                (lows if low else highs)[axis] = 2 * halo if low else padded[axis] - 2 * halo
+    return tuple(zip(lows, highs, strict=True))
+
+
+def _peel(box: Box, safe: Box) -> tuple[list[Box], list[Box]]:
+    """The part of `box` within `safe`, and boxes that cover the remainder."""
+    core, shell = list(box), []
+    for axis, ((lo, hi), (safe_lo, safe_hi)) in enumerate(zip(box, safe, strict=True)):
+        a, b = max(lo, safe_lo), min(hi, safe_hi)
+        if a >= b:
+            return [], [box]
+        shell += [(*core[:axis], span, *core[axis + 1 :]) for span in ((lo, a), (b, hi)) if span[0] < span[1]]
+        core[axis] = (a, b)
+    return [tuple(core)], shell
+
+
+def _slice(box: Box, part: int, parts: int) -> Box | None:
+    lo, hi = box[0]
+    a, b = (lo + (hi - lo) * p // parts for p in (part, part + 1))
+    return ((a, b), *box[1:]) if a < b else None
+
+
+def bind(grid: Grid, kernel: Kernel, args: Sequence[Any], margin: int) -> Callable[[Any], None]:
+    """The kernel with its arguments, in the precision of the widest field among them."""
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"{getattr(kernel, '__name__', kernel)} is no kernel: put @hp.kernel above its definition")
+    if len(kernel.parameters) != grid.ndim + len(args):
+        raise TypeError(
+            f"kernel {kernel.py_func.__name__}({', '.join(kernel.parameters)}) does not take "
+            f"{grid.ndim} indices and then the {len(args)} arguments given"
+        )
+    kinds: set[str] = set()
+    plain = _unwrap(grid, args, kinds)
+    single = bool(kinds & {"f", "F"}) and not kinds & {"d", "D"}
+    variant = Variant(grid.ndim, margin, single, os.environ.get("HPCPAR_DEBUG", "0") not in ("", "0"))
+    return grid.world._backend.bind(kernel, variant, [_narrow(arg) for arg in plain] if single else plain)
+
+
+def _unwrap(grid: Grid, args: Sequence[Any], kinds: set[str]) -> list[Any]:
+    """The arguments with arrays in place of fields, whose type codes are added to `kinds`."""
+    plain = []
+    for arg in args:
+        if isinstance(arg, Field):
+            grid._check(arg)
+            kinds.add(arg.dtype.char)
+            plain.append(arg.data)
+        elif isinstance(arg, tuple):
+            plain.append(getattr(arg, "_make", tuple)(_unwrap(grid, arg, kinds)))
+        else:
+            plain.append(arg)
+    return plain
+
+
+def _narrow(arg: Any) -> Any:
+    if isinstance(arg, float):
+        return np.float32(arg)
+    if isinstance(arg, complex):
+        return np.complex64(arg)
+    return getattr(arg, "_make", tuple)(map(_narrow, arg)) if isinstance(arg, tuple) else arg

@@ -1,0 +1,14 @@
+"""Errors whose message is all that a user needs: left uncaught, they end the job with no traceback."""
+
+
+class InputError(ValueError):
+    """Bad input or a bad set-up. The message says what was wrong, where, and what to do. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on although its input was good, such as on a full disk. Exit status 1."""
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    """The one-line error for an optional dependency that is not installed."""
+    return InputError(f"{what} is missing: install hpcpar's `{extra}` extra, as in `pip install '.[{extra}]'`")

@@ -1,0 +1,1 @@
+"""The solvers, one to a folder. Each uses only the public names of the library."""
