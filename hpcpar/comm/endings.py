@@ -21,7 +21,8 @@ def install() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         plain = isinstance(error, InputError | RunError)
         if not watch.active() and (not plain or hasattr(sys, "ps1") or sys.flags.interactive):
-            return earlier(kind, error, trace)
+            earlier(kind, error, trace)
+            return
         text = str(error) if plain else "".join(traceback.format_exception(kind, error, trace)).rstrip()
         failure = Failure(text, 2 if isinstance(error, InputError) else 1, plain)
         if watch.active():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,9 +43,27 @@ def mpi() -> Any:
     """mpi4py's `MPI` module, with MPI started."""
     # With more ranks than cores, a waiting MPICH rank spins while the rank that it waits for cannot run.
     # Yielding cures that, but slows a job that fits. The launcher, our parent, is not bound to one core.
-    if hasattr(os, "sched_getaffinity") and (ranks := number_from(os.environ, ("MPI_LOCALNRANKS",))):
-        if ranks > len(os.sched_getaffinity(os.getppid())):
-            os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+    ranks = number_from(os.environ, ("MPI_LOCALNRANKS",))
+    if ranks and hasattr(os, "sched_getaffinity") and ranks > len(os.sched_getaffinity(os.getppid())):
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+    MPI = _loaded()
+    if not MPI.Is_initialized():
+        # MPICH built for its own launcher dies inside MPI_Init under one that speaks PMIx, and names no cure.
+        build = MPI.Get_library_version().lower()
+        speaks_pmix = "pmix" in build or "with-pm=hydra" not in build or "MPIR_CVAR_PMI_VERSION" in os.environ
+        if "PMIX_RANK" in os.environ and "PMI_RANK" not in os.environ and not speaks_pmix:
+            raise _mismatch("the launcher speaks PMIx")
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    return MPI
+
+
+@functools.cache
+def _loaded() -> Any:
+    """mpi4py's `MPI` module, without starting MPI."""
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc(initialize=False, finalize=True)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -55,26 +74,30 @@ def mpi() -> Any:
 
 def name() -> str:
     """The library's name and version."""
-    vendor, version = mpi().get_vendor()
+    vendor, version = _loaded().get_vendor()
     return f"{vendor} {'.'.join(map(str, version))}"
 
 
 def srun_plugin() -> str:
     """The value of `srun --mpi=` that starts this library."""
-    if "CRAY MPICH" in mpi().Get_library_version():
+    build = _loaded().Get_library_version()
+    if "CRAY MPICH" in build:
         return "cray_shasta"
-    return "pmix" if name().startswith("Open MPI") else "pmi2"
+    return "pmix" if name().startswith("Open MPI") or "--with-pmix" in build else "pmi2"
 
 
 def check_launcher() -> None:
     """Refuse to be one of N unconnected copies of rank 0, each of which would overwrite the others' files."""
     started = number_from(os.environ, _SIZE)
     if started and started > 1 and mpi().COMM_WORLD.Get_size() == 1:
-        raise InputError(
-            f"the launcher started {started} processes, but each is alone in its MPI world: it does not match "
-            f"the library, {name()}. Use that library's own mpiexec, or `srun --mpi={srun_plugin()}`; "
-            "or set MPI4PY_LIBMPI to the launcher's libmpi.so"
-        )
+        raise _mismatch(f"the launcher started {started} copies of rank 0")
+
+
+def _mismatch(symptom: str) -> InputError:
+    return InputError(
+        f"{symptom}: it does not match the MPI library, {name()}. Use that library's own mpiexec, or "
+        f"`srun --mpi={srun_plugin()}`; or set MPI4PY_LIBMPI to the launcher's libmpi.so"
+    )
 
 
 def is_cuda_aware() -> tuple[bool, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 GRACE = 1.5
@@ -38,12 +38,16 @@ class Verdict(NamedTuple):
     status: int
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Ranks in short: "rank 3", "ranks 0-2, 5"."""
-    ordered = sorted(ranks)
-    runs = [[r for _, r in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
-    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans[:12])}{', ...' * (len(spans) > 12)}"
+def spans(numbers: Collection[int]) -> str:
+    """Numbers in short: "0-2, 5"."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])]
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(words[:12]) + ", ..." * (len(words) > 12)
+
+
+def name_ranks(ranks: Collection[int]) -> str:
+    """As "rank 3", or "ranks 0-2, 5"."""
+    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"
 
 
 class Referee:

@@ -40,7 +40,11 @@ class Transfer:
         self._requests: list[Any] = []
         self._datatypes: list[Any] = []
         MPI = mpi()
-        self._start_all, self._test_all, self._wait_all = MPI.Prequest.Startall, MPI.Request.Testall, MPI.Request.Waitall
+        self._start_all, self._test_all, self._wait_all = (
+            MPI.Prequest.Startall,
+            MPI.Request.Testall,
+            MPI.Request.Waitall,
+        )
         weakref.finalize(self, _free, self._requests, self._datatypes).atexit = False
 
     def start(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
@@ -81,7 +85,13 @@ class InPlace(Transfer):
     """
 
     def __init__(
-        self, world: World, operation: str, device: Device, plan: Plan, targets: Sequence[Array], sources: Sequence[Array]
+        self,
+        world: World,
+        operation: str,
+        device: Device,
+        plan: Plan,
+        targets: Sequence[Array],
+        sources: Sequence[Array],
     ) -> None:
         super().__init__(world, operation)
         MPI = mpi()

@@ -43,7 +43,8 @@ class World:
     def print(self, *values: Any, **options: Any) -> None:
         """Python's `print`, on rank 0 only, and flushed."""
         if self.rank == 0:
-            print(*values, **{"flush": True} | options)  # type: ignore[call-overload]
+            options.setdefault("flush", True)
+            print(*values, **options)
 
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         """An array of either device as a NumPy array, copied only from a GPU. Not collective."""
@@ -52,7 +53,7 @@ class World:
     def sum(self, value: Any) -> Any:
         """The sum over ranks of a number, exactly rounded; or of each element of an array, in MPI's order."""
         if np.ndim(value):
-            total = np.array(host := self.to_host(value), np.int64 if host.dtype.kind == "b" else None, order="C")
+            total = np.array(host := self._alike(value), np.int64 if host.dtype.kind == "b" else None, order="C")
             self.comm.Allreduce(library.mpi().IN_PLACE, total)
             return self._like(value, total)
         number = _number(value)
@@ -70,8 +71,14 @@ class World:
 
     def _extreme(self, value: Any, *, largest: bool) -> Any:
         if np.ndim(value):
-            return self._like(value, reductions.extremes(self.comm, self.to_host(value), largest=largest))
+            return self._like(value, reductions.extremes(self.comm, self._alike(value), largest=largest))
         return reductions.extreme(self.comm, _number(value), largest=largest)
+
+    def _alike(self, array: Any) -> np.ndarray[Any, Any]:
+        """The array on the host, once all ranks are known to hold one of its shape and type: MPI does not check."""
+        host = self.to_host(array)
+        self._agree("reduction", {"shape": host.shape, "type": host.dtype.name})
+        return host
 
     def _like(self, given: Any, result: Any) -> Any:
         return self.xp.asarray(result) if isinstance(given, self.xp.ndarray) else result

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -21,8 +20,7 @@ Box: TypeAlias = tuple[tuple[int, int], ...]
 """A half-open range of indices along each axis."""
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """The choices, beside the types of its arguments, that a kernel is compiled for."""
 
     ndim: int
@@ -32,6 +30,33 @@ class Variant:
     """Whether all real arithmetic is done in float32."""
     checked: bool = False
     """Whether every index is checked."""
+
+
+class Stage(NamedTuple):
+    """One of several kernels that are fused."""
+
+    kernel: Kernel
+    rings: tuple[int | None, ...]
+    """For each argument, the number of the `Ring` that it is, or None."""
+    low: int
+    """The kernel also runs on so many cells below, and `high` above, the tile."""
+    high: int
+
+
+class Ring(NamedTuple):
+    """Scratch values of fused kernels, kept for the last few rows of a tile."""
+
+    dtype: str
+    components: int
+    rows: int
+    """A power of two."""
+
+
+TILE_WIDTH = 512
+"""A CPU's 2D tiles are no wider."""
+MOST_GROWTH = 16
+RING_WIDTH = TILE_WIDTH + MOST_GROWTH + 8
+"""An odd number of cache lines, in float64, so that a ring's rows do not compete for cache sets."""
 
 
 class Device(ABC):

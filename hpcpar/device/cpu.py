@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from hpcpar.device import limbs, regions
-from hpcpar.device.base import Array, Box, Device, Variant
+from hpcpar.device.base import TILE_WIDTH, Array, Box, Device, Ring, Stage, Variant
 from hpcpar.device.kernel import Kernel
 from hpcpar.device.regions import Region
 
+_PAGE = 4096
 _CELLS_PER_THREAD = 1 << 13
 """Less work than this does not pay for waking a thread."""
 _CELLS_PER_PLANE = 1 << 13
@@ -36,6 +37,30 @@ def _cut(box: Box, axis: int, parts: int) -> list[Box]:
     return [(*box[:axis], span, *box[axis + 1 :]) for span in itertools.pairwise(edges)]
 
 
+def _launch(
+    kernel: Kernel,
+    variant: Variant,
+    fused: tuple[tuple[Stage, ...], tuple[Ring, ...]] | None,
+    args: Sequence[Any],
+    work: tuple[NDArray[np.int64], int],
+) -> None:
+    tiles, threads = work
+    threaded = threads > 1 and not variant.checked  # an exception cannot leave a threaded loop
+    if (compiled := kernel.compiled.get((variant, fused, threaded))) is None:
+        from hpcpar.device import loops
+
+        if fused:
+            compiled = loops.compile_fused(*fused, variant, threaded=threaded)
+        else:
+            compiled = loops.compile_kernel(kernel, variant, threaded=threaded)
+        kernel.compiled[variant, fused, threaded] = compiled
+    if threaded:
+        import numba
+
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    compiled(tiles, *args)
+
+
 class Cpu(Device):
     """NumPy arrays, and kernels on `threads` threads."""
 
@@ -44,6 +69,14 @@ class Cpu(Device):
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
+        self._lines = itertools.cycle(range(0, 7 * 64 * 64, 7 * 64))
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        # Large arrays would all begin at the same place in a page, and so compete for the same cache sets.
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.zeros(size + _PAGE, np.uint8)
+        start = (next(self._lines) - self.address(memory)) % _PAGE
+        return memory[start : start + size].view(dtype).reshape(shape)
 
     def describe(self) -> str:
         return "none"
@@ -65,7 +98,9 @@ class Cpu(Device):
             sizes = [hi - lo for lo, hi in box]
             axis = next((a for a, n in enumerate(sizes) if n >= 4 * threads), sizes.index(max(sizes)))
             for share, part in zip(shares, _cut(box, axis, threads), strict=False):
-                share += _cut(part, 1, -(-sizes[1] * sizes[2] // _CELLS_PER_PLANE)) if len(box) == 3 else [part]
+                across = math.prod(hi - lo for lo, hi in part[1:])
+                columns = -(-across // (TILE_WIDTH if len(box) == 2 else _CELLS_PER_PLANE))
+                share += _cut(part, 1, columns) if columns > 1 else [part]
         # Numba gives each thread an equal run of tiles, so shares are padded to one length with empty ones.
         tiles = np.zeros((threads, max(map(len, shares)), len(boxes[0]), 2), np.int64)
         for row, share in zip(tiles, shares, strict=True):
@@ -73,20 +108,13 @@ class Cpu(Device):
         return tiles.reshape(-1, *tiles.shape[2:]), threads
 
     def bind(self, kernel: Kernel, variant: Variant, args: Sequence[Any]) -> Callable[[Any], None]:
-        def launch(work: tuple[NDArray[np.int64], int]) -> None:
-            tiles, threads = work
-            threaded = threads > 1 and not variant.checked  # an exception cannot leave a threaded loop
-            if (compiled := kernel.compiled.get((variant, threaded))) is None:
-                from hpcpar.device.loops import compile_kernel
+        return functools.partial(_launch, kernel, variant, None, args)
 
-                compiled = kernel.compiled[variant, threaded] = compile_kernel(kernel, variant, threaded=threaded)
-            if threaded:
-                import numba
-
-                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-            compiled(tiles, *args)
-
-        return launch
+    def bind_fused(
+        self, stages: tuple[Stage, ...], rings: tuple[Ring, ...], variant: Variant, args: Sequence[Any]
+    ) -> Callable[[Any], None]:
+        """As `bind`, for 2D kernels that share one sweep; `args` are all of theirs that are no rings."""
+        return functools.partial(_launch, stages[-1].kernel, variant, (stages, rings), args)
 
     def mover(self, pairs: Sequence[tuple[Region, Region]], *, add: bool = False) -> Callable[[Array, Array], None]:
         move, table = _compiled(regions.move), regions.table(pairs)

@@ -23,11 +23,6 @@ _TERMS_PER_THREAD = 256
 """Enough to pay for clearing and merging a thread's limbs."""
 
 
-def count() -> int:
-    """The number of GPUs that this process sees; `RuntimeError` where there is no driver."""
-    return int(cupy.cuda.runtime.getDeviceCount())
-
-
 class Gpu(Device):
     """The visible GPU with this index."""
 

@@ -77,7 +77,8 @@ def _add_batch(limbs: Array, terms: Array, n: int) -> None:
     read as an integer from the bits of the sum. What the rounding dropped is exact, and is left for the next
     pass. Terms of like size take two passes, or one if they were float32.
     """
-    top = 0
+    top: Any = 0
+    whole: Any
     for k in range(n):
         top = max(top, np.float64(terms[k]).view(np.int64) & _MAGNITUDE)
     for _ in range(4):

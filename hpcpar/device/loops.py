@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hpcpar.device import intrinsics
-from hpcpar.device.base import Variant
+from hpcpar.device.base import Ring, Stage, Variant
 from hpcpar.device.cache import DiskCache
 from hpcpar.device.kernel import Kernel
+from hpcpar.device.rings import opener, size
 from hpcpar.device.source import Function, Translation, define
 
 # No fast-math, not even fused multiply-adds: the compiler would be free to treat a loop's vector body and its
@@ -53,8 +58,42 @@ def compile_kernel(kernel: Kernel, variant: Variant, *, threaded: bool) -> Any:
     lines += [f"{' ' * variant.ndim}row(({indices}), box[-1, 0], box[-1, 1], ({args}))"]
     row = _row_loop(_inline(variant)(cell), variant)
     tile = numba.njit(**_INNER)(define("\n".join(lines), f"{cell.__qualname__}_tile", {"row": row}))
+    return _launcher(tile, args, threaded)
+
+
+def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Variant, *, threaded: bool) -> Any:
+    """As `compile_kernel`, for 2D stages whose arguments, other than rings, follow one another in *args.
+
+    The sweep goes up a tile row by row, with each stage as far ahead as later ones may read its results.
+    """
+    translate, numbers = _translation(variant), itertools.count()
+    cells = [translate(stage.kernel.py_func) for stage in stages]
+    namespace: dict[str, Any] = {"np": np}
+    lines = [" j0, j1, i0, i1 = box[0, 0], box[0, 1], box[1, 0], box[1, 1]", " if j0 == j1:", "  return"]
+    for n, ring in enumerate(rings):
+        namespace[f"open{n}"] = opener(ring)
+        lines += [f" ring{n} = open{n}(memory{n}, i0 - {max(stage.low for stage in stages)})"]
+    lines += [f" for j in range(j0 - {max(stage.low + stage.high for stage in stages)}, j1):"]
+    for s, (stage, cell) in enumerate(zip(stages, cells, strict=True)):
+        namespace[f"row{s}"] = _row_loop(_inline(variant)(cell), variant)
+        given = "".join(f"a{next(numbers)}, " if n is None else f"ring{n}, " for n in stage.rings)
+        lines += [
+            f"  if j >= j0 - {stage.low + stage.high}:",
+            f"   row{s}((j + {stage.high},), i0 - {stage.low}, i1 + {stage.high}, ({given}))",
+        ]
+    args = "".join(f"a{n}, " for n in range(next(numbers)))
+    memory = "".join(f"memory{n}, " for n in range(len(rings)))
+    source = "\n".join([f"def sweep(box, {memory}{args}):", *lines])
+    digest = hashlib.sha256(repr((source, rings, [cell.__qualname__ for cell in cells])).encode()).hexdigest()
+    namespace["sweep"] = numba.njit(**_INNER)(define(source, f"sweep_{digest[:32]}", namespace))
+    memory = "".join(f"np.empty({size(ring)}, np.{np.dtype(ring.dtype).type.__name__}), " for ring in rings)
+    tile = define(f"def tile(box, {args}):\n sweep(box, {memory}{args})", f"fused_{digest[:32]}", namespace)
+    return _launcher(numba.njit(no_cpython_wrapper=True, **_OPTIONS)(tile), args, threaded)
+
+
+def _launcher(tile: Any, args: str, threaded: bool) -> Any:
     source = f"def launch(tiles, {args}):\n for t in prange(len(tiles)):\n  tile(tiles[t], {args})"
-    name = f"{cell.__qualname__}_{'threaded' if threaded else 'serial'}"
+    name = f"{tile.__qualname__}_{'threaded' if threaded else 'serial'}"
     return _entry(define(source, name, {"tile": tile, "prange": numba.prange}), parallel=threaded)
 
 
@@ -111,5 +150,6 @@ def _declare_parallel(module: Any, body: Any, latch: Any) -> None:
     for instruction in body.instructions:
         if isinstance(instruction, ir.CallInstr):
             instruction.set_metadata("llvm.access.group", accesses)
-    loop.operands = (loop, module.add_metadata(["llvm.loop.parallel_accesses", accesses]))
+    masked_tail = ["llvm.loop.vectorize.predicate.enable", ir.IntType(1)(1)]  # a row's last cells are a vector too
+    loop.operands = (loop, *map(module.add_metadata, [["llvm.loop.parallel_accesses", accesses], masked_tail]))
     latch.terminator.set_metadata("llvm.loop", loop)

@@ -9,13 +9,13 @@ from hpcpar.io.errors import InputError, missing_extra
 def find_gpu(local_rank: int) -> Device | InputError:
     """The GPU for the n-th rank of a node, or the reason that there is none."""
     try:
-        from hpcpar.device import gpu
-    except ImportError as error:
-        return missing_extra(f"GPU support ({error.name}; for CUDA 12 the extra is cuda12)", "cuda13")
-    try:
-        visible = gpu.count()
+        import cupy
+
+        if not (visible := cupy.cuda.runtime.getDeviceCount()):
+            return InputError("no GPU is visible; check CUDA_VISIBLE_DEVICES, or run with the device cpu")
+        from hpcpar.device.gpu import Gpu
+    except ImportError:
+        return InputError(f"{missing_extra('GPU support', 'cuda13')}, or `cuda12` for CUDA 12")
     except RuntimeError as error:
         return InputError(f"no GPU was found ({error}); run on a node that has one, or with the device cpu")
-    if not visible:
-        return InputError("no GPU is visible; check CUDA_VISIBLE_DEVICES, or run with the device cpu")
-    return gpu.Gpu(local_rank % visible)
+    return Gpu(local_rank % visible)

@@ -1,19 +1,15 @@
-"""Sets of a rank's cells, and running a kernel over them."""
+"""Sets of a rank's cells, cut into work for its device."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from hpcpar.comm.transport import Plan
-from hpcpar.device.base import Box, Variant
-from hpcpar.device.kernel import Kernel
-from hpcpar.grid.field import Field
+from hpcpar.device.base import Box
 
 if TYPE_CHECKING:
     from hpcpar.grid.grid import Grid
@@ -30,6 +26,15 @@ class Cells:
         self.margin = margin
         self.layout = grid._layout, grid.halo
         self._device, self._plan, self._halo, self._padded = grid.world._backend, grid._plan, grid.halo, grid._padded
+        self._grown: dict[tuple[int, int], Cells] = {}
+
+    def grown(self, low: int, high: int) -> Cells:
+        """These cells, and so many more below and above them along each axis."""
+        if (low, high) not in self._grown:
+            grown = self._grown[low, high] = copy.copy(self)
+            vars(grown).pop("_work", None)
+            grown.boxes = [tuple((lo - low, hi + high) for lo, hi in box) for box in self.boxes]
+        return self._grown[low, high]
 
     def run(self, launch: Callable[[Any], None]) -> None:
         """Run a bound kernel over the cells."""
@@ -83,42 +88,3 @@ def _slice(box: Box, part: int, parts: int) -> Box | None:
     lo, hi = box[0]
     a, b = (lo + (hi - lo) * p // parts for p in (part, part + 1))
     return ((a, b), *box[1:]) if a < b else None
-
-
-def bind(grid: Grid, kernel: Kernel, args: Sequence[Any], margin: int) -> Callable[[Any], None]:
-    """The kernel with its arguments, in the precision of the widest field among them."""
-    if not isinstance(kernel, Kernel):
-        raise TypeError(f"{getattr(kernel, '__name__', kernel)} is no kernel: put @hp.kernel above its definition")
-    if len(kernel.parameters) != grid.ndim + len(args):
-        raise TypeError(
-            f"kernel {kernel.py_func.__name__}({', '.join(kernel.parameters)}) does not take "
-            f"{grid.ndim} indices and then the {len(args)} arguments given"
-        )
-    kinds: set[str] = set()
-    plain = _unwrap(grid, args, kinds)
-    single = bool(kinds & {"f", "F"}) and not kinds & {"d", "D"}
-    variant = Variant(grid.ndim, margin, single, os.environ.get("HPCPAR_DEBUG", "0") not in ("", "0"))
-    return grid.world._backend.bind(kernel, variant, [_narrow(arg) for arg in plain] if single else plain)
-
-
-def _unwrap(grid: Grid, args: Sequence[Any], kinds: set[str]) -> list[Any]:
-    """The arguments with arrays in place of fields, whose type codes are added to `kinds`."""
-    plain = []
-    for arg in args:
-        if isinstance(arg, Field):
-            grid._check(arg)
-            kinds.add(arg.dtype.char)
-            plain.append(arg.data)
-        elif isinstance(arg, tuple):
-            plain.append(getattr(arg, "_make", tuple)(_unwrap(grid, arg, kinds)))
-        else:
-            plain.append(arg)
-    return plain
-
-
-def _narrow(arg: Any) -> Any:
-    if isinstance(arg, float):
-        return np.float32(arg)
-    if isinstance(arg, complex):
-        return np.complex64(arg)
-    return getattr(arg, "_make", tuple)(map(_narrow, arg)) if isinstance(arg, tuple) else arg

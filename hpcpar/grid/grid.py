@@ -14,8 +14,9 @@ from hpcpar.comm.transport import Transfer, transfer
 from hpcpar.comm.world import World
 from hpcpar.device.base import Array
 from hpcpar.device.kernel import Kernel
-from hpcpar.grid import boundary
-from hpcpar.grid.cells import Cells, bind
+from hpcpar.grid import boundary, fusion
+from hpcpar.grid.arguments import prepare
+from hpcpar.grid.cells import Cells
 from hpcpar.grid.field import Field
 from hpcpar.grid.layout import decompose
 from hpcpar.grid.plans import halo_plan
@@ -110,7 +111,7 @@ class Grid:
             raise InputError(f"wrap needs a {xp.__name__} array on the {self.world.device}, not {type(array)}")
         if array.shape[max(0, array.ndim - self.ndim) :] != self._padded or not array.size:
             raise InputError(
-                f"rank {self.world.rank}'s block and halo have the shape {self._padded}, but the array has {array.shape}"
+                f"rank {self.world.rank}'s block with its halo has the shape {self._padded}, not {array.shape}"
             )
         if not array.flags.c_contiguous or not getattr(array.flags, "writeable", True):
             raise InputError("wrap needs a writable array in C order; for Fortran order, wrap its transpose, array.T")
@@ -161,10 +162,9 @@ class Grid:
         The halos of the fields in `exchange` are filled first, while the cells that do not need them are computed;
         the call is collective only then. Fields arrive as their `data`, and all else as it is.
         """
-        cells = where or self._all
-        if cells is not self._all and cells.layout != self._all.layout:
-            raise InputError("the cells in `where` belong to another grid")
-        launch = bind(self, kernel, args, cells.margin)
+        cells = self._chosen(where)
+        variant, (plain,) = prepare(self, [(kernel, args, len(args))], cells.margin, set())
+        launch = self.world._backend.bind(kernel, variant, plain)
         if not exchange:
             return cells.run(launch)
         planned, arrays = self._transfer([exchange] if isinstance(exchange, Field) else exchange, add=False)
@@ -176,6 +176,24 @@ class Grid:
         planned.finish(arrays)
         for stage in rim:
             launch(stage)
+
+    def _chosen(self, where: Cells | None) -> Cells:
+        if where is not None and where.layout != self._all.layout:
+            raise InputError("the cells in `where` belong to another grid")
+        return where or self._all
+
+    def scratch(self, dtype: DTypeLike = np.float64, components: int = 0) -> fusion.Scratch:
+        """Values that one kernel of `fuse` hands to later ones. Kernels index them as a field."""
+        return fusion.Scratch(self, np.dtype(dtype), components)
+
+    def fuse(self, *calls: fusion.Call, where: Cells | None = None) -> None:
+        """Run several kernels as if one after the other. Each call is (kernel, arguments, grow). Not collective.
+
+        A kernel runs on the owned cells, or those in `where`, and on `grow` more around them, or (below, above),
+        where later kernels read its results. All but the last write only `scratch`; the last writes no field that
+        an earlier one reads. On a CPU, a 2D grid is swept once, and scratch takes a few rows that stay in the cache.
+        """
+        fusion.fuse(self, calls, self._chosen(where))
 
     def cells(self, *, grow: int = 0) -> Cells:
         """The owned cells and `grow` layers of the halo, for `apply`. Computing these saves exchanging them."""

@@ -67,7 +67,9 @@ def redistribution_plan(old: Layout, old_halo: int, new: Layout, new_halo: int, 
             return {}
         block = mine.box(rank)
         return {
-            peer: [tuple((lo - start + halo, hi - start + halo) for (lo, hi), (start, _) in zip(part, block, strict=True))]
+            peer: [
+                tuple((lo - start + halo, hi - start + halo) for (lo, hi), (start, _) in zip(part, block, strict=True))
+            ]
             for peer, part in theirs.overlaps(block)
         }
 

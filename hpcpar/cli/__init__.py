@@ -1,0 +1,7 @@
+"""The command shell, and what it offers to a solver's command."""
+
+from hpcpar.cli.options import Options, command
+from hpcpar.cli.progress import progress
+from hpcpar.cli.summary import write_summary
+
+__all__ = ["Options", "command", "progress", "write_summary"]

@@ -1,0 +1,40 @@
+"""The `hpcpar` program."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from importlib.metadata import entry_points
+from typing import Annotated
+
+import typer
+
+import hpcpar as hp
+from hpcpar.comm import endings, library
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hpcpar {hp.__version__}")
+        raise typer.Exit
+
+
+def _root(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
+    """Solvers that run on any number of ranks: mpiexec -n 4 hpcpar COMMAND ... --out DIR"""
+
+
+def main() -> None:
+    """Run the command that the arguments name. Only its own module is imported."""
+    endings.install()
+    words = sys.argv[1:] or ["--help"]
+    commands = {point.name: point for point in entry_points(group="hpcpar.commands")}
+    app = typer.Typer(callback=_root, add_completion=False)
+    for name in [words[0]] if words[0] in commands else sorted(commands):
+        app.command(name)(commands[name].load())
+    try:
+        with contextlib.redirect_stdout(None if "--help" in words and library.launcher_rank() else sys.stdout):
+            status = typer.main.get_command(app).main(words, prog_name="hpcpar", standalone_mode=False)
+    except typer.TyperException as error:
+        topic = f"hpcpar {words[0]}" if words[0] in commands else "hpcpar"
+        raise hp.InputError(f"{error.format_message()} (see `{topic} --help`)") from error
+    sys.exit(1 if status else 0)

@@ -1,0 +1,58 @@
+"""The options that every solver's command has."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import hpcpar as hp
+
+
+class DeviceChoice(enum.StrEnum):
+    """The values of `--device`."""
+
+    auto = "auto"
+    cpu = "cpu"
+    gpu = "gpu"
+
+
+DeviceOption = Annotated[
+    DeviceChoice, typer.Option(case_sensitive=False, help="auto takes GPUs if every rank has one.")
+]
+
+
+@dataclasses.dataclass
+class Options:
+    """What the user gave for the common options."""
+
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")]
+    device: DeviceOption = DeviceChoice.auto
+    threads: Annotated[int | None, typer.Option(min=1, help="For each rank; by default its share of the node.")] = None
+
+    @functools.cached_property
+    def world(self) -> hp.World:
+        """The job's ranks, on the chosen device."""
+        return hp.init(self.device.value, threads=self.threads)
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Give `function(options, ...)` the common options, beside the Typer parameters that follow its first."""
+    own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+    common = inspect.signature(Options, eval_str=True).parameters
+
+    def run(**given: Any) -> None:
+        options = Options(**{name: given.pop(name) for name in common})
+        function(options, **given)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *common.values())]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {p.name: p.annotation for p in parameters}
+    run.__name__, run.__doc__ = function.__name__, function.__doc__
+    return run

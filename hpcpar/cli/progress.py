@@ -1,0 +1,62 @@
+"""A progress bar on a terminal, and plain lines in a batch log."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import hpcpar as hp
+
+_LAUNCHERS = ("mpiexec", "mpirun", "prterun", "srun")
+_QUIET_SECONDS = 1.0, 60.0
+"""A log gets a line for each tenth of the work, but no sooner than the first of these, and no later than the second."""
+
+
+def _on_terminal() -> bool:
+    """Whether standard error ends on a terminal. A launcher puts a pipe in between, so then its own is looked at."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        while pid > 1 and not sys.stderr.isatty():
+            name, _, rest = Path(f"/proc/{pid}/stat").read_text().partition("(")[2].rpartition(")")
+            if name.startswith(_LAUNCHERS):
+                return str(Path(f"/proc/{pid}/fd/2").readlink()).startswith(("/dev/pts", "/dev/tty"))
+            pid = int(rest.split()[1])
+    return sys.stderr.isatty()
+
+
+@contextlib.contextmanager
+def progress(world: hp.World, title: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
+    """A function of (work done, a short note) that shows progress on rank 0. It is cheap, and not collective."""
+    if world.rank:
+        yield lambda done, note: None
+    elif _on_terminal():
+        from rich import console
+        from rich import progress as bars
+
+        columns = title, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "{task.description}"
+        with bars.Progress(*columns, console=console.Console(stderr=True, force_terminal=True)) as bar:
+            task = bar.add_task("", total=total, completed=int(done))
+            yield lambda done, note: bar.update(task, completed=done, description=note)
+    else:
+        yield _Lines(title, total, done)
+
+
+class _Lines:
+    def __init__(self, title: str, total: float, done: float) -> None:
+        self._title, self._total, self._first = title, total, done
+        self._begun = self._spoke = time.monotonic()
+        self._said = done
+
+    def __call__(self, done: float, note: str) -> None:
+        now = time.monotonic()
+        soonest, latest = _QUIET_SECONDS
+        due = now - self._spoke > (soonest if done - self._said >= self._total / 10 else latest)
+        if done > self._first and (due or done >= self._total):
+            left = datetime.timedelta(seconds=round((now - self._begun) * (self._total - done) / (done - self._first)))
+            print(f"{self._title}: {done / self._total:4.0%}  {note}  {left} left", file=sys.stderr, flush=True)
+            self._spoke, self._said = now, done

@@ -1,0 +1,97 @@
+"""A Numba type for scratch values that are needed for a few rows only, and so can stay in the cache.
+
+Kernels index it as they do a 2D field. In memory, row j takes the place of row j - rows, and all strides are
+constants, so one register addresses every component.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+from hpcpar.device.base import RING_WIDTH, Ring
+
+
+class RingType(types.Type):  # type: ignore[misc]
+    """The address of element [0, 0, 0] of a `Ring`."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring, self.dtype = ring, numba.from_dtype(np.dtype(ring.dtype))
+        super().__init__(repr(ring))
+
+    def takes(self, index: Any) -> bool:
+        """Whether a type is that of a whole index."""
+        wanted = 3 if self.ring.components else 2
+        return (
+            isinstance(index, types.BaseTuple)
+            and len(index) == wanted
+            and all(isinstance(part, types.Integer) for part in index)
+        )
+
+
+@register_model(RingType)
+class _Model(models.PointerModel):  # type: ignore[misc]
+    pass
+
+
+def size(ring: Ring) -> int:
+    """The number of elements that a ring needs."""
+    return ring.rows * max(ring.components, 1) * RING_WIDTH
+
+
+def opener(ring: Ring) -> Any:
+    """A compiled function of (flat array, column) that gives the ring whose rows begin at that column."""
+
+    def open_ring(_: Any, memory: Any, column: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.gep(context.make_array(memory)(context, builder, args[0]).data, [builder.neg(args[1])])
+
+        return RingType(ring)(memory, types.intp), emit
+
+    return intrinsic(open_ring)
+
+
+@infer_global(operator.getitem)
+class _Get(AbstractTemplate):  # type: ignore[misc]
+    def generic(self, args: Any, _: Any) -> Any:
+        return args[0].dtype(*args) if isinstance(args[0], RingType) and args[0].takes(args[1]) else None
+
+
+@infer_global(operator.setitem)
+class _Set(AbstractTemplate):  # type: ignore[misc]
+    def generic(self, args: Any, _: Any) -> Any:
+        suits = isinstance(args[0], RingType) and args[0].takes(args[1])
+        return types.none(args[0], args[1], args[0].dtype) if suits else None
+
+
+def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def constant(n: int) -> Any:
+        return context.get_constant(types.intp, n)
+
+    ring = signature.args[0].ring
+    parts = [
+        context.cast(builder, builder.extract_value(args[1], n), t, types.intp) for n, t in enumerate(signature.args[1])
+    ]
+    component, row, column = [constant(0), *parts][-3:]
+    slot = builder.mul(builder.and_(row, constant(ring.rows - 1)), constant(max(ring.components, 1)))
+    start = builder.gep(args[0], [builder.mul(builder.add(slot, component), constant(RING_WIDTH))])
+    return builder.gep(start, [column])
+
+
+def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return context.unpack_value(builder, signature.args[0].dtype, _pointer(context, builder, signature, args))
+
+
+def _store(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    context.pack_value(builder, signature.args[0].dtype, args[2], _pointer(context, builder, signature, args))
+    return context.get_dummy_value()
+
+
+lower_builtin(operator.getitem, RingType, types.BaseTuple)(_load)
+lower_builtin(operator.setitem, RingType, types.BaseTuple, types.Any)(_store)

@@ -1,0 +1,58 @@
+"""Several kernels in one sweep over the grid."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hpcpar.device.base import MOST_GROWTH, Ring, Stage
+from hpcpar.device.cpu import Cpu
+from hpcpar.device.kernel import Kernel
+from hpcpar.grid.arguments import prepare
+from hpcpar.grid.cells import Cells
+from hpcpar.grid.field import Field
+from hpcpar.io.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcpar.grid.grid import Grid
+
+Call = tuple[Kernel, Sequence[Any], int | tuple[int, int]]
+
+
+class Scratch:
+    """Values that one kernel of `Grid.fuse` hands to later ones; made by `Grid.scratch`."""
+
+    def __init__(self, grid: Grid, dtype: np.dtype[Any], components: int) -> None:
+        self.grid, self.dtype, self.components = grid, dtype, components
+
+    @functools.cached_property
+    def field(self) -> Field:
+        """Room for every cell, where the kernels run one after the other."""
+        return self.grid.field(self.dtype, self.components or ())
+
+
+def fuse(grid: Grid, calls: Sequence[Call], cells: Cells) -> None:
+    """See `Grid.fuse`."""
+    growths = [(grow, grow) if isinstance(grow, int) else grow for _, _, grow in calls]
+    for low, high in growths:
+        if not 0 <= min(low, high) <= max(low, high) <= cells.margin:
+            raise InputError(f"a kernel can grow by 0 to {cells.margin} cells here, not by {(low, high)}")
+    scratches = list(dict.fromkeys(arg for _, args, _ in calls for arg in args if isinstance(arg, Scratch)))
+    given = [(kernel, [arg for arg in args if not isinstance(arg, Scratch)], len(args)) for kernel, args, _ in calls]
+    variant, plain = prepare(grid, given, cells.margin - max(map(max, growths)), {s.dtype.char for s in scratches})
+    device, span = grid.world._backend, max(low for low, _ in growths) + max(high for _, high in growths)
+
+    if isinstance(device, Cpu) and grid.ndim == 2 and not variant.checked and span <= MOST_GROWTH:
+        rings = tuple(Ring(s.dtype.str, s.components, 1 << span.bit_length()) for s in scratches)
+        stages = tuple(
+            Stage(kernel, tuple(scratches.index(a) if isinstance(a, Scratch) else None for a in args), *growth)
+            for (kernel, args, _), growth in zip(calls, growths, strict=True)
+        )
+        return cells.run(device.bind_fused(stages, rings, variant, [arg for args in plain for arg in args]))
+
+    for (kernel, args, _), growth, others in zip(calls, growths, map(iter, plain), strict=True):
+        arrays = [arg.field.data if isinstance(arg, Scratch) else next(others) for arg in args]
+        cells.grown(*growth).run(device.bind(kernel, variant, arrays))

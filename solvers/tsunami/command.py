@@ -1,0 +1,40 @@
+"""`hpcpar tsunami` and `hpcpar demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpcpar import cli
+from hpcpar.io.together import together
+from hpcpar.solvers.tsunami.demo import write_case
+from hpcpar.solvers.tsunami.simulation import make_folder, simulate
+
+
+def _run(options: cli.Options, case: Path) -> None:
+    summary = simulate(case, options.out, options.world)
+    options.world.print(
+        f"{summary['steps']} steps in {summary['solve_seconds']:.3g} s; see {options.out / 'overview.png'}"
+    )
+
+
+@cli.command
+def tsunami(options: cli.Options, case: Annotated[Path, typer.Argument(metavar="CASE.toml")]) -> None:
+    """Simulate a tsunami by the nonlinear shallow-water equations.
+
+    Example: mpiexec -n 4 hpcpar tsunami case.toml --out results
+    """
+    _run(options, case)
+
+
+@cli.command
+def demo(options: cli.Options) -> None:
+    """Send a wave into the Strait of Juan de Fuca, and leave the case to copy and edit.
+
+    Example: mpiexec -n 2 hpcpar demo --out demo
+    """
+    make_folder(options.world, options.out)
+    with together(options.world.comm, f"write into {options.out}"):
+        if options.world.rank == 0:
+            write_case(options.out)
+    _run(options, options.out / "case.toml")

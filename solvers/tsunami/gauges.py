@@ -1,0 +1,109 @@
+"""The surface's elevation over time at chosen points."""
+
+from __future__ import annotations
+
+import csv
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hpcpar as hp
+from hpcpar.io.together import replacing
+from hpcpar.solvers.tsunami.case import Gauge
+from hpcpar.solvers.tsunami.water import Water
+
+_STEPS_HELD = 256
+MOST_VALUES = 10**8
+"""The limit on rows times columns at a fixed `gauge_interval`."""
+
+
+class Gauges:
+    """Each rank notes its own cells around the gauges on its device; the notes are combined now and then.
+
+    `rows` holds the time and then each gauge's elevation, NaN while dry, on rank 0.
+    """
+
+    def __init__(self, water: Water, gauges: Sequence[Gauge], interval: float | None) -> None:
+        self.names = [gauge.name for gauge in gauges]
+        self.rows: NDArray[np.float64] = np.empty((0, 1 + len(gauges)))
+        self._water, self._interval, grid = water, interval, water.grid
+        stencils = [_stencil(grid, gauge) for gauge in gauges]
+        cells = np.array([cells for cells, _ in stencils], int).reshape(-1, 2)
+        self._weights = np.array([weights for _, weights in stencils]).reshape(-1, 4)
+        starts, stops = zip(*((owned.start, owned.stop) for owned in grid.slices), strict=True)
+        self._mine = ((cells >= starts) & (cells < stops)).all(axis=1)
+        local = np.ravel_multi_index(tuple((cells[self._mine] - grid.offset).T), water.depth.data.shape)
+        self._index = grid.world.xp.asarray(local)
+        self._notes = grid.world.xp.zeros((_STEPS_HELD, 2, len(local)), water.depth.dtype)
+        self._times: list[float] = []
+        self._latest = self.rows
+        """The last step's row, from which the next sample at a fixed interval is interpolated."""
+
+    def note(self) -> None:
+        """Take this moment's readings. Collective."""
+        if len(self._index):
+            for which, field in enumerate((self._water.depth, self._water.bed)):
+                self._notes[len(self._times), which] = field.data.take(self._index)
+        self._times.append(self._water.time)
+        if len(self._times) == _STEPS_HELD:
+            self.flush()
+
+    def flush(self) -> None:
+        """Turn the notes into rows. Collective."""
+        world, count = self._water.grid.world, len(self._times)
+        if not count:
+            return
+        notes = np.zeros((count, 2, self._weights.size))
+        notes[..., self._mine] = world.to_host(self._notes[:count])
+        notes = world.sum(notes)  # exact: each cell has one owner
+        if world.rank == 0:
+            depth, bed = notes.reshape(count, 2, -1, 4).swapaxes(0, 1)
+            wet = depth > self._water.physics.dry
+            weights = self._weights * wet
+            with np.errstate(invalid="ignore"):
+                surface = (weights * (depth + bed)).sum(axis=-1) / weights.sum(axis=-1)
+            nearest = self._weights >= self._weights.max(axis=1, keepdims=True, initial=0) - 1e-9
+            surface[~(wet & nearest).any(axis=-1)] = math.nan  # a gauge is dry when its own cell is
+            self.rows = np.vstack([self.rows, self._sample(np.column_stack([self._times, surface]))])
+        self._times = []
+
+    def _sample(self, steps: NDArray[np.float64]) -> NDArray[np.float64]:
+        if self._interval is None:
+            return steps
+        steps = np.vstack([self._latest, steps])
+        self._latest = steps[-1:]
+        due = math.floor(steps[-1, 0] / self._interval * (1 + 1e-12)) + 1
+        times = np.arange(len(self.rows), due) * self._interval
+        return np.column_stack([times, *(np.interp(times, steps[:, 0], column) for column in steps.T[1:])])
+
+    def write(self, path: Path) -> None:
+        """Write the rows, on rank 0."""
+        with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+            table = csv.writer(file, lineterminator="\n")
+            table.writerow(["time", *map(_as_text, self.names)])
+            for time, *values in self.rows.tolist():
+                stamp = f"{time:.14g}" if self._interval else time
+                table.writerow([stamp, *("" if math.isnan(value) else value for value in values)])
+
+
+def _as_text(name: str) -> str:
+    """A name that a spreadsheet will not take for a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
+def _stencil(grid: hp.Grid, gauge: Gauge) -> tuple[list[tuple[int, int]], list[float]]:
+    """The four cells around a gauge, and their bilinear weights."""
+    axes = []
+    for at, (lo, hi), step, cells in zip((gauge.y, gauge.x), grid.extent, grid.spacing, grid.shape, strict=True):
+        if not lo - 1e-6 * step <= at <= hi + 1e-6 * step:
+            (south, north), (west, east) = grid.extent
+            raise hp.InputError(
+                f"gauge {gauge.name!r} at x = {gauge.x:.10g}, y = {gauge.y:.10g} is outside the domain, "
+                f"which is x from {west:.10g} to {east:.10g} and y from {south:.10g} to {north:.10g}"
+            )
+        below, fraction = divmod(min(max((at - lo) / step - 0.5, 0), cells - 1), 1)
+        axes.append([(int(below), 1 - fraction), (min(int(below) + 1, cells - 1), fraction)])
+    return [(j, i) for j, _ in axes[0] for i, _ in axes[1]], [a * b for _, a in axes[0] for _, b in axes[1]]

@@ -1,0 +1,277 @@
+"""The nonlinear shallow-water equations by MUSCL-Hancock finite volumes.
+
+    h_t + div(h u) = 0
+    (h u)_t + div(h u u) + g h grad(h + bed) = -g n^2 |u| u / h^(1/3)
+
+A step is three kernels. `predict` finds limited slopes in each cell, and moves its values half a step on.
+`fluxes` solves a Riemann problem on each face between those values, and `correct` makes the whole step.
+
+Pressure and the bed's slope appear only together, as differences of the surface, so still water stays still.
+Arrays are indexed (y, x); every choice is an expression, not a branch, so that the loops vectorize.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import hpcpar as hp
+
+Array = Any
+State = tuple[float, float, float, float]
+"""Surface, depth, and the velocity across and along a face."""
+
+HALO = 2
+
+# The components of `half`: values half a step on, then their changes from the center to the east and north faces.
+H, U, V, SPARE = 0, 1, 2, 3
+EAST, NORTH = 4, 8
+HALF_COMPONENTS, FACE_COMPONENTS = 12, 8
+
+# The components of `record`.
+MAX_SURFACE, MAX_DEPTH, MAX_SPEED, ARRIVAL = 0, 1, 2, 3
+
+# The rows of `metric`, which has a column for each row of cells: lengths of faces over the cell's area.
+PER_X, PER_SOUTH, PER_NORTH = 0, 1, 2
+
+_GUESS, _ONE, _THIRD, _TWO_NINTHS = map(np.float32, (1.41991e9, 1, 1 / 3, 2 / 9))
+
+
+class Physics(NamedTuple):
+    """In meters and seconds."""
+
+    g: float
+    friction: float
+    """g n^2."""
+    dry: float
+    """Water no deeper than this has no velocity."""
+    arrival: float
+    """The change of the surface that counts as a wave's arrival."""
+
+
+def limited(behind: float, ahead: float, allowed: bool, gentle: bool) -> float:
+    """Half the slope between two differences, by the monotonized central limiter; or by minmod, if `gentle`."""
+    least, both = min(abs(behind), abs(ahead)), behind + ahead
+    size = 0.5 * least if gentle else min(least, 0.25 * abs(both))
+    return math.copysign(size, both) if allowed & (behind * ahead > 0) else 0.0
+
+
+def slopes(before: State, here: State, after: State, dry: float) -> State:
+    """The changes from a cell's center to the face toward `after`.
+
+    Beside dry ground there are none: slopes there overshoot the run-up. In a film that is thinner than the steps
+    of its surface, minmod keeps neighbors' surfaces from crossing, which would dam the film and let it race.
+    """
+    wet = min(before[1], here[1], after[1]) > dry
+    behind, ahead = here[0] - before[0], after[0] - here[0]
+    return (
+        limited(behind, ahead, wet, abs(behind) + abs(ahead) > here[1]),
+        limited(here[1] - before[1], after[1] - here[1], wet, False),
+        limited(here[2] - before[2], after[2] - here[2], wet, False),
+        limited(here[3] - before[3], after[3] - here[3], wet, False),
+    )
+
+
+def drag(h: float, physics: Physics) -> Any:
+    """Manning's g n^2 / h^(4/3), to six digits.
+
+    The library's powers do not vectorize, so h^(-1/3) is guessed from the bits of h, and refined twice.
+    """
+    x = np.float32(max(h, physics.dry))
+    root = np.int32(_GUESS - np.float32(np.float32(x).view(np.int32)) * _THIRD).view(np.float32)
+    error = _ONE - (x * root) * (root * root)
+    root += (root * error) * (_THIRD + error * _TWO_NINTHS)
+    root += (root * _THIRD) * (_ONE - (x * root) * (root * root))
+    return physics.friction * ((root * root) * (root * root))
+
+
+def state(j: int, i: int, depth: Array, velocity: Array, bed: Array) -> State:
+    """A cell's surface, depth, and velocity along x and y."""
+    return depth[j, i] + bed[j, i], depth[j, i], velocity[0, j, i], velocity[1, j, i]
+
+
+@hp.kernel
+def predict(
+    j: int, i: int, half: Array, depth: Array, velocity: Array, bed: Array, metric: Array, physics: Physics, dt: float
+) -> None:
+    """Hancock's predictor: half a step of the equations in primitive form, with the cell's own slopes."""
+    here = state(j, i, depth, velocity, bed)
+    _, h, u, v = here
+    west, east = state(j, i - 1, depth, velocity, bed), state(j, i + 1, depth, velocity, bed)
+    south, north = state(j - 1, i, depth, velocity, bed), state(j + 1, i, depth, velocity, bed)
+    eta_x, h_x, u_x, v_x = slopes(west, here, east, physics.dry)
+    eta_y, h_y, u_y, v_y = slopes(south, here, north, physics.dry)
+
+    per_x, per_y = metric[PER_X, j], max(metric[PER_SOUTH, j], metric[PER_NORTH, j])
+    along_x, along_y = dt * per_x, dt * per_y
+    slowed = 1.0 / (1.0 + 0.5 * dt * drag(h, physics) * math.sqrt(u * u + v * v))
+    h_half = max(h - along_x * (u * h_x + h * u_x) - along_y * (v * h_y + h * v_y), 0.0)
+    u_half = (u - along_x * (u * u_x + physics.g * eta_x) - along_y * v * u_y) * slowed
+    v_half = (v - along_x * u * v_x - along_y * (v * v_y + physics.g * eta_y)) * slowed
+
+    # The share of the cell's water that its own velocity does not carry off in this step is split among its faces.
+    # No face takes more than that, so depths cannot turn negative. At first order this limit is never reached.
+    too_fast = along_x * abs(u_half) + along_y * abs(v_half) > 1.0
+    u_half, v_half = u if too_fast else u_half, v if too_fast else v_half
+    half[SPARE, j, i] = (1.0 - along_x * abs(u_half) - along_y * abs(v_half)) * (0.5 / (along_x + along_y))
+
+    half[H, j, i], half[U, j, i], half[V, j, i] = h_half, u_half, v_half
+    half[EAST, j, i], half[NORTH, j, i] = eta_x, eta_y
+    half[EAST + 1, j, i], half[NORTH + 1, j, i] = min(max(h_x, -h_half), h_half), min(max(h_y, -h_half), h_half)
+    half[EAST + 2, j, i], half[NORTH + 2, j, i] = u_x, v_y
+    half[EAST + 3, j, i], half[NORTH + 3, j, i] = v_x, u_y
+
+
+def at_face(j: int, i: int, axis: int, sign: float, half: Array, depth: Array, bed: Array) -> tuple[State, float]:
+    """A cell's state at its upper (+1) or lower (-1) `EAST` or `NORTH` face, and the most that may leave there."""
+    across, along = half[U if axis == EAST else V, j, i], half[V if axis == EAST else U, j, i]
+    face = (
+        half[H, j, i] + bed[j, i] + sign * half[axis, j, i],
+        half[H, j, i] + sign * half[axis + 1, j, i],
+        across + sign * half[axis + 2, j, i],
+        along + sign * half[axis + 3, j, i],
+    )
+    return face, depth[j, i] * (max(sign * across, 0.0) + half[SPARE, j, i])
+
+
+def riemann(left: tuple[State, float], right: tuple[State, float], g: float) -> tuple[float, float, float, float]:
+    """HLL fluxes through a face: of water; of momentum across it, as the left and the right cell feel it; and along it.
+
+    Both sides are first brought onto one bed (hydrostatic reconstruction). That is the higher of the two, but no
+    higher than the lower surface, so that a film above a step feels its whole fall (Chen and Noelle, 2017).
+    Where the step is small beside the depth it is their mean, and discharges are kept: the higher bed would damp
+    waves over a rough sea floor.
+    """
+    (eta_l, h_l, u_l, along_l), most_l = left
+    (eta_r, h_r, u_r, along_r), most_r = right
+    bed_l, bed_r = eta_l - h_l, eta_r - h_r
+    deep = 2.0 * abs(bed_r - bed_l) < min(h_l, h_r)
+    bed = min(0.5 * (bed_l + bed_r) if deep else max(bed_l, bed_r), eta_l, eta_r)
+    level_l, level_r = min(eta_l, bed + h_l), min(eta_r, bed + h_r)
+    level_l, level_r = eta_l if deep else level_l, eta_r if deep else level_r
+    over_l, over_r = level_l - bed, level_r - bed
+    q_l, q_r = (h_l if deep else over_l) * u_l, (h_r if deep else over_r) * u_r
+
+    celerity = math.sqrt(g * max(over_l, over_r))
+    s_l, s_r = min(min(u_l, u_r) - celerity, 0.0), max(max(u_l, u_r) + celerity, 0.0)
+    spread = 1.0 / max(s_r - s_l, 1e-20)
+    w_l, w_r, jump = s_r * spread, -s_l * spread, s_l * s_r * spread
+    rise = level_r - level_l
+    free = w_l * q_l + w_r * q_r + jump * rise
+    water = min(max(free, -most_r), most_l)
+    carried = w_l * (q_l * u_l) + w_r * (q_r * u_r) + jump * (q_r - q_l) + (water - free) * (u_l if free > 0 else u_r)
+    pressure = 0.5 * g * (over_l + over_r) * rise
+    fall_l, fall_r = 0.5 * g * (h_l + over_l) * (eta_l - level_l), 0.5 * g * (h_r + over_r) * (eta_r - level_r)
+    return (
+        water,
+        carried + w_r * pressure - fall_l,
+        carried - w_l * pressure - fall_r,
+        water * (along_l if water > 0 else along_r),
+    )
+
+
+def flux(
+    j: int, i: int, axis: int, half: Array, depth: Array, bed: Array, g: float
+) -> tuple[float, float, float, float]:
+    """The fluxes through a cell's east or north face."""
+    beyond = at_face(j + (axis == NORTH), i + (axis == EAST), axis, -1.0, half, depth, bed)
+    return riemann(at_face(j, i, axis, 1.0, half, depth, bed), beyond, g)
+
+
+@hp.kernel
+def fluxes(j: int, i: int, faces: Array, half: Array, depth: Array, bed: Array, g: float) -> None:
+    """The fluxes through each cell's east and north faces."""
+    faces[0, j, i], faces[1, j, i], faces[2, j, i], faces[3, j, i] = flux(j, i, EAST, half, depth, bed, g)
+    faces[4, j, i], faces[5, j, i], faces[6, j, i], faces[7, j, i] = flux(j, i, NORTH, half, depth, bed, g)
+
+
+def through(j: int, i: int, first: int, faces: Array) -> tuple[float, float, float, float]:
+    """What `fluxes` found for a cell's east (0) or north (4) face."""
+    return faces[first, j, i], faces[first + 1, j, i], faces[first + 2, j, i], faces[first + 3, j, i]
+
+
+def observe(
+    j: int, i: int, now: State, speed: float, record: Array, start: Array, physics: Physics, time: float
+) -> None:
+    """Keep a cell's maxima, and the time at which its surface first leaves `start`. All are NaN while it is dry."""
+    wet = now[1] > physics.dry
+    surface, deepest, fastest = record[MAX_SURFACE, j, i], record[MAX_DEPTH, j, i], record[MAX_SPEED, j, i]
+    record[MAX_SURFACE, j, i] = max(now[0], surface) if wet else surface  # max(x, NaN) is x
+    record[MAX_DEPTH, j, i] = max(now[1], deepest) if wet else deepest
+    record[MAX_SPEED, j, i] = max(speed, fastest) if wet else fastest
+    arrival = record[ARRIVAL, j, i]
+    record[ARRIVAL, j, i] = min(time, arrival) if wet & (abs(now[0] - start[j, i]) >= physics.arrival) else arrival
+
+
+def crossings(j: int, now: State, metric: Array, g: float) -> Any:
+    """How many times a second the fastest waves cross the cell, along x and y together."""
+    celerity = math.sqrt(g * now[1])
+    per_y = max(metric[PER_SOUTH, j], metric[PER_NORTH, j])
+    return (abs(now[2]) + celerity) * metric[PER_X, j] + (abs(now[3]) + celerity) * per_y
+
+
+@hp.kernel
+def correct(
+    j: int,
+    i: int,
+    new_depth: Array,
+    new_velocity: Array,
+    rate: Array,
+    record: Array,
+    faces: Array,
+    half: Array,
+    depth: Array,
+    velocity: Array,
+    bed: Array,
+    start: Array,
+    metric: Array,
+    physics: Physics,
+    dt: float,
+    time: float,
+) -> None:
+    """A whole step from the fluxes half a step on, ending at `time`; friction is implicit."""
+    g = physics.g
+    west, east = through(j, i - 1, 0, faces), through(j, i, 0, faces)
+    south, north = through(j - 1, i, 4, faces), through(j, i, 4, faces)
+    by_x, by_south, by_north = dt * metric[PER_X, j], dt * metric[PER_SOUTH, j], dt * metric[PER_NORTH, j]
+    weight = g * half[H, j, i]  # acts on the surface's slope within the cell
+
+    h = max(depth[j, i] - (by_x * (east[0] - west[0]) + (by_north * north[0] - by_south * south[0])), 0.0)
+    hu = depth[j, i] * velocity[0, j, i] - (
+        by_x * (east[1] - west[2] + 2.0 * weight * half[EAST, j, i]) + (by_north * north[3] - by_south * south[3])
+    )
+    hv = depth[j, i] * velocity[1, j, i] - (
+        (by_north * north[1] - by_south * south[2] + (by_north + by_south) * weight * half[NORTH, j, i])
+        + by_x * (east[3] - west[3])
+    )
+
+    # q + dt drag |q| q / h = q*, solved for q: exact for a steady film, however stiff its friction.
+    discharge, wet = math.sqrt(hu * hu + hv * hv), max(h, physics.dry)
+    to_velocity = 2.0 / (wet + math.sqrt(wet * (wet + 4.0 * dt * drag(h, physics) * discharge)))
+    to_velocity = to_velocity if h > physics.dry else 0.0
+    now = h + bed[j, i], h, hu * to_velocity, hv * to_velocity
+    new_depth[j, i], new_velocity[0, j, i], new_velocity[1, j, i] = now[1], now[2], now[3]
+    rate[j, i] = crossings(j, now, metric, g)
+    observe(j, i, now, discharge * to_velocity, record, start, physics, time)
+
+
+@hp.kernel
+def survey(
+    j: int,
+    i: int,
+    rate: Array,
+    record: Array,
+    depth: Array,
+    velocity: Array,
+    bed: Array,
+    start: Array,
+    metric: Array,
+    physics: Physics,
+    time: float,
+) -> None:
+    """What `correct` notes of each cell, for a state that no step has made."""
+    now = state(j, i, depth, velocity, bed)
+    rate[j, i] = crossings(j, now, metric, physics.g)
+    observe(j, i, now, math.sqrt(now[2] * now[2] + now[3] * now[3]), record, start, physics, time)

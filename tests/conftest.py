@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import hpcpar as hp
+import launching  # noqa: F401 (notes the environment before MPI starts)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """tests/mpi is run by test_under_mpi.py, on several ranks."""
+    return (collection_path.name == "mpi" and not config.getoption("--only-mpi")) or None
+
+
+@pytest.fixture(scope="session")
+def world():
+    return hp.init("cpu", threads=1)
+
+
+@pytest.fixture
+def folder(world, tmp_path):
+    """A temporary folder that is the same on all ranks."""
+    return world.broadcast(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("HPCPAR_DATA"):
+        pytest.skip("HPCPAR_DATA does not name the folder of public data")
+    return Path(os.environ["HPCPAR_DATA"])

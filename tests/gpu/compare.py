@@ -1,0 +1,99 @@
+"""Run under mpiexec: the same work on the GPU, real or a stand-in, and on the CPU. Arguments: a folder, and parts."""
+
+import math
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+import hpcpar as hp
+from reference import field_of, noise
+from tsunami.cases import write_case
+
+gpu, cpu = hp.init("gpu"), hp.init("cpu")
+folder, stand_in = Path(sys.argv[1]), hasattr(gpu.xp, "launches")
+
+
+def same(function, rtol=0):
+    for on_gpu, on_cpu in zip(function(gpu), function(cpu), strict=True):
+        np.testing.assert_allclose(gpu.to_host(on_gpu), on_cpu, rtol=rtol, atol=rtol)
+
+
+def halos(world):
+    grid = hp.Grid(world, (7, 4, 3), periodic=(True, False, True), halo=1)
+    u, z = field_of(grid, noise((2, *grid.shape), np.float32)), field_of(grid, noise(grid.shape, np.complex128))
+    for _ in range(2):
+        u.owned += 1
+        grid.exchange(u, z)
+        yield from (u.data.copy(), z.data.copy())
+    grid.accumulate(u)
+    grid.boundary(u, 1, "low", "dirichlet", lambda x, y, z: x + z)
+    yield u.data
+    yield z.redistribute(hp.Grid(world, grid.shape, ranks=(1, 0, 1), halo=0)).data
+    if stand_in and world is gpu and world.size > 1:
+        world.xp.launches.clear()
+        grid.exchange(u)
+        assert len(world.xp.launches) == 3  # pack all regions, copy those that stay, and unpack all
+        assert bool(world.xp.pointers_taken) == (world._route[0] == "direct")
+
+
+def reductions(world):
+    grid = hp.Grid(world, (21, 40))
+    for dtype in (np.float32, np.complex128, np.int16):
+        u = field_of(grid, noise(grid.shape, dtype))
+        yield from (u.sum(), u.dot(u))
+    u = field_of(grid, whole := noise(grid.shape) ** 41)
+    assert u.sum() == math.fsum(whole.flat)
+    yield from (u.min(), u.max())
+    u.owned[0, 0] = math.nan
+    yield from (u.sum(), u.max())
+
+
+def files(world):
+    grid, path = hp.Grid(world, (6, 5)), folder / f"{world.device}.h5"
+    u, v = grid.field(), grid.field()
+    u.scatter(noise(grid.shape))
+    u.save(path, "u")
+    v.load(path, "u")
+    yield world.broadcast(v.gather())
+
+
+def damp(x):
+    return x / (1 + x**2)
+
+
+@hp.kernel
+def smooth(i, j, v, u, r):
+    v[i, j] = u[i, j] + r * damp(u[i - 1, j - 1] + u[i + 1, j] + u[i, j + 1] - 3 * u[i, j])
+
+
+def kernels(world):
+    grid = hp.Grid(world, (12, 5), periodic=True)
+    u, v = field_of(grid, noise(grid.shape, np.float32)), grid.field(np.float32)
+    for _ in range(3):
+        grid.apply(smooth, v, u, 0.1, exchange=[u])
+        u.swap(v)
+    yield u.owned
+
+
+def tsunami(world):
+    from hpcpar.solvers.tsunami import simulate
+
+    out = folder / world.device
+    if world.rank == 0:
+        keys = '[boundary]\nwest = "wall"\n[[gauge]]\nname = "a"\nx = 3.2\ny = 2.1\n'
+        write_case(out, (8, 5), 1.0, lambda x, y: 0.3 * x - 2 + 0.1 * y, lambda x, y: 0.3 * (x < 3), 0.25, keys)
+    world.comm.Barrier()
+    simulate(out / "case.toml", out, world)
+    with h5py.File(out / "result.nc", locking=False) as file:
+        yield from [file[name][...] for name in ("depth", "max_speed", "max_surface")]
+    yield np.loadtxt(out / "gauges.csv", delimiter=",", skiprows=1)
+
+
+TOLERANCES = {halos: 0, reductions: 0, files: 0, kernels: 1e-6, tsunami: 1e-10}
+assert not stand_in or gpu._backend.index == gpu.rank % 2
+for part, rtol in TOLERANCES.items():
+    if part.__name__ in sys.argv[2:]:
+        same(part, rtol)
+        gpu.print(part.__name__)

@@ -1,0 +1,94 @@
+"""Every kernel compiles for a GPU, which needs none to be present."""
+
+import importlib
+import pkgutil
+import runpy
+from types import SimpleNamespace
+
+import numba
+import numpy as np
+import pytest
+
+import hpcpar as hp
+import test_kernels
+from hpcpar.device.base import Variant
+from hpcpar.device.cpu import Cpu
+from hpcpar.device.kernel import Kernel
+from hpcpar.grid import fusion
+from launching import ROOT
+from tsunami.cases import run_every_kernel
+
+pytest.importorskip("numba_cuda")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    from hpcpar.device import cuda
+
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0)))
+    return cuda
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The first launch of each kernel, with its variant and arguments."""
+    seen, bind = {}, Cpu.bind
+
+    def record(self, kernel, variant, args):
+        seen.setdefault(kernel, (variant, args))
+        return bind(self, kernel, variant, args)
+
+    monkeypatch.setattr(Cpu, "bind", record)
+    monkeypatch.setattr(fusion, "MOST_GROWTH", -1)  # as on a GPU, each kernel has a launch of its own
+    return seen
+
+
+def ptx(compiled, *args, **options):
+    return numba.cuda.compile_ptx(compiled.py_func, tuple(map(numba.typeof, args)), cc=(9, 0), **options)[0]
+
+
+def check(cuda, launches):
+    for kernel, (variant, args) in launches.items():
+        code = ptx(cuda.compile_kernel(kernel, variant), *[0] * (2 * variant.ndim), *args)
+        assert "st.global" in code
+        assert (".f64" in code) != variant.single, kernel.__name__
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_the_solvers_kernels(world, cuda, launches, tmp_path, precision):
+    run_every_kernel(world, tmp_path, precision)
+    modules = pkgutil.walk_packages(importlib.import_module("hpcpar.solvers").__path__, "hpcpar.solvers.")
+    written = {v for m in modules for v in vars(importlib.import_module(m.name)).values() if isinstance(v, Kernel)}
+    assert set(launches) == written
+    assert {variant.single for variant, _ in launches.values()} == {precision == "float32"}
+    check(cuda, launches)
+
+
+def test_the_examples_kernels(cuda, launches, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hp, "init", lambda init=hp.init: init("cpu", threads=1))
+    for example in ("heat.py", "acoustic.py"):
+        runpy.run_path(str(ROOT / "examples" / example))
+    assert len(launches) == 2
+    check(cuda, launches)
+
+
+def test_literals_and_integers_stay_in_float32(cuda):
+    u, constants = np.zeros((3, 3), np.float32), test_kernels.Constants(np.float32(1), 2)
+    args = u, u, u[0], np.float32(1), constants
+    check(cuda, {test_kernels.mixture: (Variant(2, 1, single=True), args)})
+    plain = ptx(cuda.compile_kernel(test_kernels.mixture, Variant(2, 1)), 0, 0, 0, 0, *args)
+    assert ".f64" in plain  # what Numba would make of it by itself
+
+
+def test_with_bounds_checks(cuda):
+    compiled = cuda.compile_kernel(test_kernels.average, Variant(2, 1, checked=True))
+    assert "st." in ptx(compiled, 0, 0, 0, 0, np.zeros((3, 3)), np.zeros((2, 3, 3)), debug=True, opt=False)
+
+
+def test_the_librarys_own_kernels(cuda):
+    table = np.zeros((1, 15), np.int64)
+    for dtype in (np.float32, np.complex128, np.uint8):
+        assert "st.global" in ptx(cuda.compile_function(cuda.move), *[np.zeros(1, dtype)] * 2, table, 1, True)
+    for total, dtype in [(cuda.total_of_floats, "f4"), (cuda.total_of_floats, "f8"), (cuda.total_of_integers, "u8")]:
+        assert "atom" in ptx(cuda.compile_function(total), table[0], *[np.zeros(1, dtype)] * 2, table[0], 1, True)

@@ -1,0 +1,104 @@
+"""A job that cannot finish must end, and say why once."""
+
+import sys
+
+import pytest
+
+from launching import HPCPAR, LIBRARIES, open_mpi_library, run, script
+
+PRELUDE = """
+world = hp.init("cpu")
+grid = hp.Grid(world, 30, periodic=True)
+u = grid.field()
+"""
+
+
+def job(folder, text, ranks=3, **options):
+    return run(ranks, *script(folder, PRELUDE + text), timeout=40, **options)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize(
+    ("leaver", "action", "waiting", "status", "messages"),
+    [
+        (1, "1 / 0", "grid.exchange(u)", 1, ["rank 1 on", "ZeroDivisionError"]),
+        (0, "raise hp.InputError('no such bed')", "time.sleep(99)", 2, ["rank 0 on", "no such bed"]),
+        (2, "sys.exit(0)", "grid.exchange(u)", 1, ["rank 2 on", "waits for it in Halo exchange", "script.py"]),
+        (0, "sys.exit('my words')", "world.comm.Barrier()", 1, ["my words", "waits for it in Barrier"]),
+        (1, "raise SystemExit", "world.comm.recv(source=1)", 1, ["rank 1 on", "waits for it in recv"]),
+    ],
+)
+def test_one_rank_leaves(tmp_path, library, leaver, action, waiting, status, messages):
+    ended = job(tmp_path, f"if world.rank == {leaver}: {action}\n{waiting}", library=library, status=status)
+    assert ended.stderr.count("hpcpar: error") == 1
+    assert all(message in ended.stderr for message in messages), ended.stderr
+
+
+def test_a_rank_leaves_a_split_world(tmp_path):
+    text = "part = world.split(world.rank > 0)\nif world.rank == 2: sys.exit()\npart.max(1)"
+    assert "rank 2 on" in job(tmp_path, text, status=1).stderr
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_ranks_may_finish_at_different_times(tmp_path, library):
+    text = """
+pair = world.split(world.rank > 0)
+if world.rank == 2: time.sleep(3.5)
+if world.rank: print(pair.sum(1))
+"""
+    assert job(tmp_path, text, library=library).stdout.count("2") == 2
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_bad_input_on_all_ranks_is_one_message(tmp_path, library):
+    ended = job(tmp_path, "hp.Grid(world, 5, halo=2)", library=library, status=2)
+    assert ended.stderr.count("2 ranks would work") == 1
+    assert "Traceback" not in ended.stderr
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_host_code_may_finalize_mpi_itself(tmp_path, library):
+    text = """
+        from mpi4py import MPI
+        part = MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank > 0)
+        if MPI.COMM_WORLD.rank:
+            total = hp.init("cpu", comm=part).sum(1)
+        MPI.COMM_WORLD.Barrier()
+        MPI.Finalize()
+        time.sleep(0.5)
+        print("after")
+    """
+    assert run(3, *script(tmp_path, text), library=library, timeout=40).stdout.count("after") == 3
+
+
+@pytest.mark.parametrize("launcher", LIBRARIES)
+def test_a_launcher_of_another_library_is_refused(launcher):
+    other = open_mpi_library() if launcher == "mpich" else f"{sys.prefix}/lib/libmpi.so.12"
+    ended = run(2, HPCPAR, "doctor", library=launcher, env={"MPI4PY_LIBMPI": other}, status=2, timeout=40)
+    assert ended.stderr.count("srun --mpi=") == 1
+
+
+def test_a_missing_mpi_names_the_extra():
+    ended = run(0, HPCPAR, "doctor", env={"MPI4PY_LIBMPI": "/absent/libmpi.so"}, status=2)
+    assert len(ended.stderr.splitlines()) == 1
+    assert "pip install '.[mpich]'" in ended.stderr
+
+
+def test_import_does_not_start_mpi():
+    text = "import sys; from hpcpar import *; print({'mpi4py.MPI', 'numba'} & {*sys.modules})"
+    assert run(0, sys.executable, "-c", text).stdout == "set()\n"
+
+
+def test_usage_errors_and_a_missing_gpu():
+    assert run(3, HPCPAR, "tsunami", "--output", "x", status=2).stderr.count("No such option") == 1
+    ended = run(3, HPCPAR, "doctor", "--device", "gpu", env={"CUDA_VISIBLE_DEVICES": ""}, status=2)
+    assert ended.stderr.count("cannot use a GPU") == 1
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_doctor(library):
+    report = run(3, HPCPAR, "doctor", "--device", "cpu", library=library).stdout
+    assert ("Open MPI" if library == "openmpi" else "MPICH") in report
+    assert "route for device buffers: staged" in report
+    assert "halo exchange: ok" in report
+    assert [line[0] for line in report.splitlines() if line[0].isdigit()] == ["0", "1", "2"]

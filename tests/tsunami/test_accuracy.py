@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from hpcpar.solvers.tsunami import picture
+from tsunami.cases import FRICTIONLESS, WALLS, G, gauges, hump, rough, solve
+
+
+@pytest.fixture(autouse=True)
+def no_picture(monkeypatch):
+    monkeypatch.setattr(picture, "draw", lambda *args: None)
+
+
+@pytest.mark.parametrize(("level", "sides"), [(0.0, ""), (0.37, WALLS), (0.37, "")])
+def test_a_lake_at_rest_stays_at_rest(world, tmp_path, level, sides):
+    result = solve(world, tmp_path, (60, 40), 1.0, rough, lambda x, y: level, 40, sides + FRICTIONLESS)
+    assert result["steps"] > 300
+    assert 0.05 < np.isnan(result["max_depth"]).mean() < 0.5
+    np.testing.assert_allclose(result["depth"], np.maximum(level - result["bed"], 0), rtol=0, atol=1e-13)
+    assert np.nanmax(result["max_speed"]) < 1e-12
+    assert np.isnan(result["arrival_time"]).all()
+
+
+@pytest.mark.parametrize(("precision", "rounding"), [("float64", 1e-14), ("float32", 1e-6)])
+def test_volume_is_conserved_between_walls(world, tmp_path, precision, rounding):
+    keys = f'{WALLS}{FRICTIONLESS}[numerics]\nprecision = "{precision}"'
+    result = solve(world, tmp_path, (60, 40), 1.0, rough, lambda x, y: 4 * hump(x, y), 60, keys)
+    assert result["depth"].dtype == precision
+    assert result["depth"].min() >= 0
+    assert result["volume_final"] == pytest.approx(result["volume_initial"], rel=rounding)
+    assert result["depth"].sum(dtype=float) == pytest.approx(result["volume_final"], rel=1e-12)
+    assert np.nanmax(result["max_speed"]) < 2 * np.sqrt(G * np.nanmax(result["max_depth"]))
+
+
+@pytest.mark.parametrize("axis", ["x", "y"])
+def test_ritters_dam_break(world, tmp_path, axis):
+    cells, dam = ((600, 1), lambda x, y: x < 30) if axis == "x" else ((3, 600), lambda x, y: y < 30)
+    result = solve(world, tmp_path, cells, 0.1, lambda x, y: 0, dam, 4, FRICTIONLESS)
+    exact = np.clip((2 - (result[axis] - 30) / (4 * np.sqrt(G))) / 3, 0, 1) ** 2
+    depth = result["depth"][0] if axis == "x" else result["depth"][:, 1]
+    assert np.abs(depth - exact).sum() / exact.sum() < 0.005
+
+
+def bowl(x, y):
+    return 0.1 * (x**2 + y**2 - 1)
+
+
+def thacker(t):
+    """The surface of the radial oscillation in `bowl`, whose shore starts at a radius of 0.8."""
+    a = (1 - 0.8**2) / (1 + 0.8**2)
+    stretch = (1 - a**2) / (1 - a * np.cos(np.sqrt(0.8 * G) * t)) ** 2
+    return lambda x, y: 0.1 * (np.sqrt(stretch) - 1 - (x**2 + y**2) * (stretch - 1))
+
+
+def test_thackers_bowl(world, tmp_path):
+    end = 1.5 * 2 * np.pi / np.sqrt(0.8 * G)
+    result = solve(world, tmp_path, (200, 200), 0.02, bowl, thacker(0), end, FRICTIONLESS, corner=(-2, -2))
+    exact = np.maximum(thacker(end)(*np.meshgrid(result["x"], result["y"])) - result["bed"], 0)
+    assert np.abs(result["depth"] - exact).sum() / exact.sum() < 0.01
+
+
+def test_second_order_on_a_smooth_wave(world, tmp_path):
+    def bed(x, y):
+        return -1 + 0.2 * np.cos(np.pi * x) * np.cos(2 * np.pi * y)
+
+    def surface(x, y):
+        return 0.05 * np.cos(2 * np.pi * x) * np.cos(np.pi * y)
+
+    sizes = (32, 64, 128, 256)
+    depths = [
+        solve(world, tmp_path / str(n), (n, n), 1 / n, bed, surface, 0.2, WALLS + FRICTIONLESS)["depth"] for n in sizes
+    ]
+    errors = [
+        np.abs(depths[k] - depths[k + 1].reshape(n, 2, n, 2).mean((1, 3))).mean() for k, n in enumerate(sizes[:-1])
+    ]
+    assert (np.log2(np.divide(errors[:-1], errors[1:])) > 1.85).all()
+
+
+def test_gauges_and_arrival_follow_dalemberts_pulse(world, tmp_path):
+    keys = FRICTIONLESS + '[output]\ngauge_interval = 0.1\n[[gauge]]\nname = "a"\nx = 130.13\ny = 0.1'
+
+    def pulse(x, y):
+        return 1e-3 * np.exp(-(((x - 100) / 5) ** 2))
+
+    result = solve(world, tmp_path, (800, 2), 0.25, lambda x, y: -4, pulse, 22, keys)
+    times, surface = gauges(tmp_path / "out").T
+    speed = np.sqrt(4 * G)
+    np.testing.assert_allclose(times, np.arange(221) * 0.1, atol=1e-12)
+    np.testing.assert_allclose(surface, pulse(130.13 - speed * times, 0) / 2, atol=5e-6)
+    reach = 5 * np.sqrt(np.log(50))  # where half the pulse is 1% of the whole
+    np.testing.assert_allclose(result["arrival_time"][0, 500:], (result["x"][500:] - 100 - reach) / speed, atol=0.06)
+    assert np.abs(result["depth"] - 4).max() < 0.02 * 5e-4  # the open sides let it out

@@ -1,0 +1,108 @@
+import json
+
+import numpy as np
+import pytest
+import xarray
+
+import hpcpar as hp
+from hpcpar.solvers.tsunami import simulate
+from launching import HPCPAR, run
+from tsunami.cases import gauges, hump, read, rough, write_case
+
+KEYS = """
+[boundary]
+west = "wall"
+north = "Wall"
+[[gauge]]
+name = "at the seam"
+x = 30.0
+y = 20.0
+[[gauge]]
+name = "=hill, dry"
+x = 11.5
+y = 0.5
+"""
+
+
+@pytest.fixture
+def case(tmp_path):
+    return write_case(tmp_path, (61, 41), 1.0, rough, hump, 8, KEYS)
+
+
+def test_identical_datasets_on_1_to_6_ranks(case, tmp_path):
+    for ranks in range(1, 7):
+        out = tmp_path / str(ranks)
+        run(
+            ranks,
+            HPCPAR,
+            "tsunami",
+            case,
+            "--out",
+            out,
+            "--device",
+            "cpu",
+            library="openmpi" if ranks == 4 else "mpich",
+        )
+        np.testing.assert_equal(read(out), read(tmp_path / "1"))
+        assert (out / "gauges.csv").read_text() == (tmp_path / "1/gauges.csv").read_text()
+        assert json.loads((out / "summary.json").read_text())["ranks"] == ranks
+
+
+def test_outputs(world, case, tmp_path):
+    summary = simulate(case, out := tmp_path / "out", world)
+    assert {"version", "ranks", "device", "solve_seconds", "steps", "volume_initial", "volume_final"} <= set(summary)
+    assert (out / "gauges.csv").read_text().splitlines()[0] == 'time,at the seam,"\'=hill, dry"'
+    rows = gauges(out)
+    assert (len(rows), rows[0, 0], rows[-1, 0]) == (summary["steps"] + 1, 0, 8)
+    assert np.isnan(rows[:, 2]).all()
+    with xarray.open_dataset(out / "result.nc") as result:
+        assert set(result) == {"bed", "depth", "max_surface", "max_depth", "max_speed", "arrival_time"}
+        assert result.bed.dims == ("y", "x")
+        np.testing.assert_array_equal(result.bed, rough(*np.meshgrid(result.x, result.y)))
+        np.testing.assert_allclose(result.max_surface, result.bed + result.max_depth, atol=1e-14)
+        assert np.isnan(result.max_surface.sel(x=11.5, y=0.5))
+    assert (out / "overview.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("case.toml", "[boundary]", "[boundry]", "unknown key 'boundry'; did you mean 'boundary'"),
+        ("case.toml", "west =", "wset =", "in boundary, unknown key 'wset'; did you mean 'west'"),
+        ("case.toml", "end = 8", "", "time.end is required"),
+        ("case.toml", "end = 8", "end = nan", "time.end should be a finite number"),
+        ("case.toml", "end = 8", "end = 8,5", "not valid TOML.*line 4"),
+        ("case.toml", "x = 30.0", "x = 300.0", "'at the seam' at x = 300, y = 20 is outside the domain"),
+        ("case.toml", "at the seam", "time", "gauge name 'time'"),
+        ("case.toml", '"bed.asc"', '"bad.asc"', "bad.asc: No such file"),
+        ("bed.asc", "nrows 41", "nrows 42", "cut short"),
+        ("bed.asc", "nrows 41", "nrows 41000000000", "cannot hold"),
+    ],
+)
+def test_bad_input(world, case, file, old, new, message):
+    path = case.with_name(file)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(hp.InputError, match=message):
+        simulate(case, case.with_name("out"), world)
+    assert not case.with_name("out").exists()
+
+
+def test_a_hole_on_one_rank_is_one_message(tmp_path):
+    case = write_case(tmp_path, (30, 9), 2.0, lambda x, y: np.where((x == 57) & (y == 3), np.nan, -1), hump, 1)
+    stderr = run(3, HPCPAR, "tsunami", case, "--out", tmp_path / "out", status=2).stderr
+    assert len(stderr.splitlines()) == 1
+    assert "bed.asc has no value at x = 57, y = 3" in stderr
+
+
+def test_the_demo(tmp_path):
+    job = run(2, HPCPAR, "demo", "--out", tmp_path)
+    assert "100%" in job.stderr
+    assert "\x1b" not in job.stderr
+    rows = gauges(tmp_path)
+    crests = rows[np.argmax(rows[:, 1:], axis=0), 0] / 60
+    assert 25 < crests[1] < 45 < crests[2] < 95  # Neah Bay, then Port Angeles
+    assert (rows[:, 1:].max(axis=0) > 0.3).all()
+    edited = (tmp_path / "case.toml").read_text() + "# mine\n"
+    (tmp_path / "case.toml").write_text(edited)
+    assert "not the demo's own" in run(2, HPCPAR, "demo", "--out", tmp_path, status=2).stderr
+    assert (tmp_path / "case.toml").read_text() == edited
