@@ -61,10 +61,11 @@ def limited(behind: float, ahead: float, allowed: bool, gentle: bool) -> float:
 def slopes(before: State, here: State, after: State, dry: float) -> State:
     """The changes from a cell's center to the face toward `after`.
 
-    Beside dry ground there are none: slopes there overshoot the run-up. In a film that is thinner than the steps
-    of its surface, minmod keeps neighbors' surfaces from crossing, which would dam the film and let it race.
+    Beside dry ground there are none, as they overshoot the run-up. Nor are there beside much shallower water:
+    they would push all of a pit's water while only its top can leave, ever faster. In a film that is thinner than
+    the steps of its surface, minmod keeps neighbors' surfaces from crossing, which would dam it likewise.
     """
-    wet = min(before[1], here[1], after[1]) > dry
+    wet = (here[1] > dry) & (min(before[1], after[1]) > max(dry, 0.125 * here[1]))
     behind, ahead = here[0] - before[0], after[0] - here[0]
     return (
         limited(behind, ahead, wet, abs(behind) + abs(ahead) > here[1]),
@@ -248,7 +249,8 @@ def correct(
     )
 
     # q + dt drag |q| q / h = q*, solved for q: exact for a steady film, however stiff its friction.
-    discharge, wet = math.sqrt(hu * hu + hv * hv), max(h, physics.dry)
+    # In a cell that has all but drained, what is left of the momentum is error, and must not speed the rest up.
+    discharge, wet = math.sqrt(hu * hu + hv * hv), max(h, physics.dry, 0.5 * depth[j, i])
     to_velocity = 2.0 / (wet + math.sqrt(wet * (wet + 4.0 * dt * drag(h, physics) * discharge)))
     to_velocity = to_velocity if h > physics.dry else 0.0
     now = h + bed[j, i], h, hu * to_velocity, hv * to_velocity

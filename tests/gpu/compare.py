@@ -92,7 +92,7 @@ def tsunami(world):
 
 
 TOLERANCES = {halos: 0, reductions: 0, files: 0, kernels: 1e-6, tsunami: 1e-10}
-assert not stand_in or gpu._backend.index == gpu.rank % 2
+assert not stand_in or sorted(gpu.comm.allgather(gpu._backend.index)) == sorted(np.arange(gpu.size) % 2)
 for part, rtol in TOLERANCES.items():
     if part.__name__ in sys.argv[2:]:
         same(part, rtol)

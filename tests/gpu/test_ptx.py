@@ -44,7 +44,8 @@ def launches(monkeypatch):
 
 
 def ptx(compiled, *args, **options):
-    return numba.cuda.compile_ptx(compiled.py_func, tuple(map(numba.typeof, args)), cc=(9, 0), **options)[0]
+    signature, target = tuple(map(numba.typeof, args)), {"device": False, "abi": "numba", "cc": (9, 0), "output": "ptx"}
+    return numba.cuda.compile_all(compiled.py_func, signature, **target, **options)[0][0]
 
 
 def check(cuda, launches):

@@ -20,6 +20,12 @@ def test_a_lake_at_rest_stays_at_rest(world, tmp_path, level, sides):
     assert np.isnan(result["arrival_time"]).all()
 
 
+@pytest.mark.parametrize("level", [0.37, 3])
+def test_open_sides_are_stable_over_a_rough_bed(world, tmp_path, level):
+    result = solve(world, tmp_path, (60, 40), 1.0, rough, lambda x, y: level + 1e-6 * hump(x, y), 1000, FRICTIONLESS)
+    assert np.abs(result["depth"] - np.maximum(level - result["bed"], 0)).max() < 1e-6
+
+
 @pytest.mark.parametrize(("precision", "rounding"), [("float64", 1e-14), ("float32", 1e-6)])
 def test_volume_is_conserved_between_walls(world, tmp_path, precision, rounding):
     keys = f'{WALLS}{FRICTIONLESS}[numerics]\nprecision = "{precision}"'

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from numba import cuda as simulator
+from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
 from numba.cuda.simulator.kernel import FakeCUDAKernel
 
 launches = []
@@ -117,7 +118,8 @@ cuda = SimpleNamespace(
 def _view(interface, sync):
     shape, strides, dtype = interface["shape"], interface["strides"], np.dtype(interface["typestr"])
     size = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + dtype.itemsize
-    return np.ndarray(shape, dtype, (ctypes.c_char * max(size, 0)).from_address(interface["data"][0]), 0, strides)
+    memory = (ctypes.c_char * max(size, 0)).from_address(interface["data"][0])
+    return FakeCUDAArray(np.ndarray(shape, dtype, memory, 0, strides))
 
 
 def _configure(kernel, configuration, now=FakeCUDAKernel.__getitem__):

@@ -1,0 +1,15 @@
+"""Run the benchmarks named on the command line, or all, and print the table for docs/performance.md."""
+
+import sys
+
+import layer
+import shallow_water
+
+BENCHMARKS = layer.BENCHMARKS | shallow_water.BENCHMARKS
+
+if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+    sys.exit(f"there is no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
+print("| work | hpcpar | beside | ratio |\n|---|---|---|---|")
+for name in sys.argv[1:] or BENCHMARKS:
+    for row in BENCHMARKS[name]():
+        print(f"| {' | '.join(row)} |", flush=True)
