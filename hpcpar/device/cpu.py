@@ -20,8 +20,8 @@ from hpcpar.device.regions import Region
 _PAGE = 4096
 _CELLS_PER_THREAD = 1 << 13
 """Less work than this does not pay for waking a thread."""
-_CELLS_PER_PLANE = 1 << 13
-"""A 3D block is swept in columns of this cross-section, so that a stencil's planes stay in the second-level cache."""
+_CELLS_PER_PLANE = 1 << 16
+"""A 3D block is swept in columns of this cross-section, so that a stencil's planes stay in the cache."""
 
 
 @functools.cache

@@ -32,7 +32,6 @@ file = "bed.asc"
 
 [initial]
 surface = "surface.asc"
-sea_level = 0.0
 
 [physics]
 manning = 0.025

@@ -85,7 +85,7 @@ def drag(h: float, physics: Physics) -> Any:
     error = _ONE - (x * root) * (root * root)
     root += (root * error) * (_THIRD + error * _TWO_NINTHS)
     root += (root * _THIRD) * (_ONE - (x * root) * (root * root))
-    return physics.friction * ((root * root) * (root * root))
+    return physics.friction * float((root * root) * (root * root))
 
 
 def state(j: int, i: int, depth: Array, velocity: Array, bed: Array) -> State:
@@ -143,7 +143,8 @@ def riemann(left: tuple[State, float], right: tuple[State, float], g: float) -> 
     Both sides are first brought onto one bed (hydrostatic reconstruction). That is the higher of the two, but no
     higher than the lower surface, so that a film above a step feels its whole fall (Chen and Noelle, 2017).
     Where the step is small beside the depth it is their mean, and discharges are kept: the higher bed would damp
-    waves over a rough sea floor.
+    waves over a rough sea floor. Each side then feels the face in proportion to its own depth (`tilt`), without
+    which the step would feed energy to eddies.
     """
     (eta_l, h_l, u_l, along_l), most_l = left
     (eta_r, h_r, u_r, along_r), most_r = right
@@ -157,18 +158,20 @@ def riemann(left: tuple[State, float], right: tuple[State, float], g: float) -> 
 
     celerity = math.sqrt(g * max(over_l, over_r))
     s_l, s_r = min(min(u_l, u_r) - celerity, 0.0), max(max(u_l, u_r) + celerity, 0.0)
-    spread = 1.0 / max(s_r - s_l, 1e-20)
+    both, gap = max(over_l + over_r, 1e-15), max(s_r - s_l, 1e-15)
+    inverse = 1.0 / (both * gap)
+    spread, tilt = inverse * both, (bed_r - bed_l) * inverse * gap if deep else 0.0
     w_l, w_r, jump = s_r * spread, -s_l * spread, s_l * s_r * spread
     rise = level_r - level_l
     free = w_l * q_l + w_r * q_r + jump * rise
     water = min(max(free, -most_r), most_l)
-    carried = w_l * (q_l * u_l) + w_r * (q_r * u_r) + jump * (q_r - q_l) + (water - free) * (u_l if free > 0 else u_r)
-    pressure = 0.5 * g * (over_l + over_r) * rise
+    carried = w_l * (q_l * u_l) + w_r * (q_r * u_r) + (water - free) * (u_l if free > 0 else u_r)
+    pressure, viscous = 0.5 * g * both * rise, jump * (q_r - q_l)
     fall_l, fall_r = 0.5 * g * (h_l + over_l) * (eta_l - level_l), 0.5 * g * (h_r + over_r) * (eta_r - level_r)
     return (
         water,
-        carried + w_r * pressure - fall_l,
-        carried - w_l * pressure - fall_r,
+        carried + (1.0 + tilt) * (viscous + w_r * pressure) - fall_l,
+        carried + (1.0 - tilt) * (viscous - w_l * pressure) - fall_r,
         water * (along_l if water > 0 else along_r),
     )
 

@@ -47,31 +47,18 @@ def wall(j: int, i: int, depth: Array, velocity: Array, bed: Array, side: Side) 
 
 
 @hp.kernel
-def open_side(
-    j: int, i: int, depth: Array, velocity: Array, bed: Array, side: Side, outside: Array, wave: float, g: float
-) -> None:
-    """Waves leave, and only `wave`, an elevation, comes in. `outside` has the surface and velocity that lie beyond.
+def open_side(j: int, i: int, depth: Array, velocity: Array, bed: Array, side: Side, start: Array) -> None:
+    """The same surface and velocity as just inside: waves leave, or pass along the side, and none comes in.
 
-    The outgoing Riemann invariant u + 2 c is the cell's own, and the incoming one, u - 2 c, is the outside's.
-    Copying the cell instead would leave the level free to drift, which over a rough bed grows without bound.
-    Where the outside is dry, water runs off down the same slope, and none comes back.
+    The outer face gets the sill of the cell's inner face. Were it wider, any flow through the cell would change
+    its level, and so itself, without bound. From ground that began dry, water runs off down the same slope.
     """
-    at, behind, place = inside(j, i, side, 0), inside(j, i, side, 1), i if side.axis == 0 else j
-    h, floor = depth[at], bed[at]
-    u, along = side.outward * velocity[1 - side.axis, at[0], at[1]], velocity[side.axis, at[0], at[1]]
-    c, still = math.sqrt(g * h), outside[0, place] - floor
-    if not still > 0:
-        floor -= max(bed[behind] - floor, 0.0) * abs((j if side.axis == 0 else i) - side.last)
-        u = abs(u)
-    elif u <= c or h == 0:
-        c_still, c_wave = math.sqrt(g * still), math.sqrt(g * max(still + wave, 0.0))
-        u_wave = side.outward * outside[2 - side.axis, place] - 2.0 * (c_wave - c_still)
-        if u_wave < -c_wave:  # a supercritical inflow: no wave gets out
-            h, u = max(still + wave, 0.0), u_wave
-        else:
-            change = 0.5 * (u_wave - u) - (c_wave - c)
-            c_new = max(c - 0.5 * change, 0.0)
-            h, u = max(h + (c_new - c) * (c_new + c) / g, 0.0), u + change
-        along = outside[1 + side.axis, place] if u < 0 else along
-    depth[j, i], bed[j, i] = h, floor
-    velocity[1 - side.axis, j, i], velocity[side.axis, j, i] = side.outward * u, along
+    at, behind = inside(j, i, side, 0), inside(j, i, side, 1)
+    across, floor = velocity[1 - side.axis, at[0], at[1]], max(bed[at], bed[behind])
+    if start[at] == -math.inf:
+        depth[j, i] = depth[at]
+        bed[j, i] = bed[at] - (floor - bed[at]) * abs((j if side.axis == 0 else i) - side.last)
+        across = side.outward * abs(across)
+    else:
+        depth[j, i], bed[j, i] = max(depth[at] - (floor - bed[at]), 0.0), floor
+    velocity[1 - side.axis, j, i], velocity[side.axis, j, i] = across, velocity[side.axis, at[0], at[1]]

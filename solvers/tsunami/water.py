@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import hpcpar as hp
 from hpcpar.solvers.tsunami import scheme, sides
-from hpcpar.solvers.tsunami.scheme import HALO, Physics
+from hpcpar.solvers.tsunami.scheme import Physics
 
 COURANT = 0.9
 """Of the sum along x and y; the scheme is stable up to 1."""
@@ -34,15 +33,11 @@ class Water:
         rows = self.bed.data.shape[0]
         self._metric = grid.world.xp.asarray(np.repeat([[1 / dx], [1 / dy], [1 / dy]], rows, axis=1), dtype)
         self._sides = {name: (sides.Side.of(grid, name), grid.edge(*where)) for name, where in sides.SIDES.items()}
-        self._outside: dict[str, Any] = {name: None for name in sides.SIDES if boundary[name] != "wall"}
-        self._note_outside(None)
+        self._boundary = boundary
         self.step(1.0)  # on no water at all, so that compiling is over before any clock starts
 
-    def fill(self, bed: NDArray[np.float64], surface: NDArray[np.float64], sea_level: float | None = None) -> None:
-        """Start at time 0 from still water. The arrays cover this rank's block; a NaN surface is dry.
-
-        Beyond the open sides lies still water at `sea_level`, or else the water that each edge starts with.
-        """
+    def fill(self, bed: NDArray[np.float64], surface: NDArray[np.float64]) -> None:
+        """Start at time 0 from still water. The arrays cover this rank's block; a NaN surface is dry."""
         xp = self.grid.world.xp
         self.bed.owned = xp.asarray(bed)
         self.depth.owned = xp.fmax(xp.asarray(surface) - self.bed.owned, 0)
@@ -50,30 +45,11 @@ class Water:
         self.start.owned = xp.where(wet, self.depth.owned + self.bed.owned, -math.inf)
         self.record.owned = math.nan
         self.time = 0.0
-        self._note_outside(sea_level)
         self.survey()
-
-    def _note_outside(self, sea_level: float | None) -> None:
-        self.grid.exchange(self.start, self.velocity)
-        for name in self._outside:
-            side, _ = self._sides[name]
-            start, velocity = (
-                self.grid.world.to_host(field.data.take(side.last, field.data.ndim - 2 + side.axis))
-                for field in (self.start, self.velocity)
-            )
-            outside = np.vstack([start, velocity])
-            if sea_level is not None:
-                outside[:] = [[sea_level], [0], [0]]
-            across = self.grid.slices[1 - side.axis]
-            if across.start == 0:  # no exchange fills the domain's corners
-                outside[:, :HALO] = outside[:, [HALO]]
-            if across.stop == self.grid.shape[1 - side.axis]:
-                outside[:, -HALO:] = outside[:, [-HALO - 1]]
-            self._outside[name] = self.grid.world.xp.asarray(outside)
 
     def survey(self) -> None:
         """Take note of a state that was set from outside."""
-        self.grid.exchange(self.bed)
+        self.grid.exchange(self.bed, self.start)
         state = self.depth, self.velocity, self.bed, self.start
         self.grid.apply(scheme.survey, self._rate, self.record, *state, self._metric, self.physics, self.time)
 
@@ -93,8 +69,8 @@ class Water:
         state = self.depth, self.velocity, self.bed
         grid.exchange(self.depth, self.velocity)
         for name, (side, cells) in self._sides.items():
-            if name in self._outside:
-                grid.apply(sides.open_side, *state, side, self._outside[name], 0.0, physics.g, where=cells)
+            if self._boundary[name] == "open":
+                grid.apply(sides.open_side, *state, side, self.start, where=cells)
             else:
                 grid.apply(sides.wall, *state, side, where=cells)
         half, faces, metric = self._half, self._faces, self._metric
