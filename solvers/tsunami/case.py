@@ -20,7 +20,7 @@ class Bed(Section):
 
 class Initial(Section):
     surface: File | None = None
-    sea_level: float = 0.0
+    sea_level: float | None = None
 
 
 class Boundary(Section):

@@ -32,6 +32,7 @@ file = "bed.asc"
 
 [initial]
 surface = "surface.asc"
+sea_level = 0.0
 
 [physics]
 manning = 0.025

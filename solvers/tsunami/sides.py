@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 import hpcpar as hp
 from hpcpar.solvers.tsunami.scheme import HALO, Array
@@ -47,18 +50,96 @@ def wall(j: int, i: int, depth: Array, velocity: Array, bed: Array, side: Side) 
 
 
 @hp.kernel
-def open_side(j: int, i: int, depth: Array, velocity: Array, bed: Array, side: Side, start: Array) -> None:
-    """The same surface and velocity as just inside: waves leave, or pass along the side, and none comes in.
+def more_of_the_same(j: int, i: int, depth: Array, velocity: Array, bed: Array, side: Side) -> None:
+    """The water just inside: exact for an open side of a case that does not vary along the side's axis."""
+    at = inside(j, i, side, 0)
+    depth[j, i], bed[j, i] = depth[at], bed[at]
+    velocity[0, j, i], velocity[1, j, i] = velocity[0, at[0], at[1]], velocity[1, at[0], at[1]]
 
-    The outer face gets the sill of the cell's inner face. Were it wider, any flow through the cell would change
-    its level, and so itself, without bound. From ground that began dry, water runs off down the same slope.
+
+@hp.kernel
+def open_side(
+    j: int, i: int, depth: Array, velocity: Array, bed: Array, side: Side, outside: Array, wave: float, g: float
+) -> None:
+    """Waves leave, and only `wave`, an elevation, comes in. `outside` has the surface and velocity that lie beyond.
+
+    The outgoing Riemann invariant u + 2 c is the cell's own. What it holds beyond the outside's is taken for a plane
+    wave that leaves, at the angle that its flow along the side implies. Simply copying the cell would leave the
+    level free to drift, and over a rough bed to grow without bound. Where the outside is dry, water runs off down
+    the same slope, and none comes back.
     """
-    at, behind = inside(j, i, side, 0), inside(j, i, side, 1)
-    across, floor = velocity[1 - side.axis, at[0], at[1]], max(bed[at], bed[behind])
-    if start[at] == -math.inf:
-        depth[j, i] = depth[at]
-        bed[j, i] = bed[at] - (floor - bed[at]) * abs((j if side.axis == 0 else i) - side.last)
-        across = side.outward * abs(across)
-    else:
-        depth[j, i], bed[j, i] = max(depth[at] - (floor - bed[at]), 0.0), floor
-    velocity[1 - side.axis, j, i], velocity[side.axis, j, i] = across, velocity[side.axis, at[0], at[1]]
+    at, behind, place = inside(j, i, side, 0), inside(j, i, side, 1), i if side.axis == 0 else j
+    h, floor = depth[at], bed[at]
+    u, along = side.outward * velocity[1 - side.axis, at[0], at[1]], velocity[side.axis, at[0], at[1]]
+    c, still = math.sqrt(g * h), outside[0, place] - floor
+    if not still > 0:
+        floor -= max(bed[behind] - floor, 0.0) * abs((j if side.axis == 0 else i) - side.last)
+        u = abs(u)
+    elif u <= c:
+        c_out = math.sqrt(g * max(still + wave, 0.0))
+        u_out = side.outward * outside[2 - side.axis, place] - 2.0 * (c_out - math.sqrt(g * still))
+        if u_out < -c_out:  # against a supercritical inflow, no wave gets out
+            h, u = max(still + wave, 0.0), u_out
+        else:
+            speed, sideways = 2.0 * (c - c_out), along - outside[1 + side.axis, place]
+            sine_squared = (sideways / speed) ** 2 if abs(sideways) < abs(speed) else 1.0 if sideways else 0.0
+            cosine = (1.0 - sine_squared) / (1.0 - 0.6 * sine_squared)  # the root itself would magnify errors
+            change = (u - u_out - cosine * speed) / (1.0 + cosine)
+            c_new = max(c + 0.5 * change, 0.0)
+            h, u = max(h + (c_new - c) * (c_new + c) / g, 0.0), u - change
+    depth[j, i], bed[j, i] = h, floor
+    velocity[1 - side.axis, j, i], velocity[side.axis, j, i] = side.outward * u, along
+
+
+class Sides:
+    """What lies beyond each side, given the water at the start. Collective.
+
+    Beyond an open side lies still water at `sea_level`; or, if that is None, the water that its edge starts with.
+    """
+
+    def __init__(
+        self, kinds: Mapping[str, str], depth: hp.Field, velocity: hp.Field, bed: hp.Field, sea_level: float | None
+    ) -> None:
+        self._grid = grid = depth.grid
+        grid.exchange(depth, velocity, bed)
+        uniform = [all([_is_uniform(field, axis) for field in (depth, velocity, bed)]) for axis in (0, 1)]
+        self._sides = []
+        for name, (axis, end) in SIDES.items():
+            side = Side.of(grid, name)
+            kernel = (
+                wall if kinds[name] == "wall" else more_of_the_same if uniform[axis] and not all(uniform) else open_side
+            )
+            outside = _outside(side, depth, velocity, bed, sea_level) if kernel is open_side else None
+            self._sides.append((kernel, side, grid.edge(axis, end), outside))
+
+    def fill(self, depth: hp.Field, velocity: hp.Field, bed: hp.Field, g: float) -> None:
+        """Fill the halo beyond all sides, after an exchange."""
+        for kernel, side, cells, outside in self._sides:
+            more = () if outside is None else (outside, 0.0, g)
+            self._grid.apply(kernel, depth, velocity, bed, side, *more, where=cells)
+
+
+def _is_uniform(field: hp.Field, axis: int) -> bool:
+    """Whether a field, whose halo is filled, does not vary along an axis. Collective."""
+    grid, owned = field.grid, [slice(HALO, -HALO)] * 2
+    owned[axis] = slice(HALO - (grid.slices[axis].start > 0), -HALO)
+    values = field.data[(..., *owned)]
+    first = values[(..., slice(1), slice(None)) if axis == 0 else (..., slice(1))]
+    return not grid.world.max(bool((values != first).any()))
+
+
+def _outside(side: Side, depth: hp.Field, velocity: hp.Field, bed: hp.Field, sea_level: float | None) -> Array:
+    """The surface and the velocity beyond each cell along a side, halo included."""
+    grid = depth.grid
+    line = (..., side.last, slice(None)) if side.axis == 0 else (..., side.last)
+    h, flow, floor = (grid.world.to_host(field.data[line]) for field in (depth, velocity, bed))
+    outside = np.vstack([h + floor, flow])
+    if sea_level is not None:
+        outside[0] = sea_level
+    outside[0, h == 0] = -math.inf
+    along = grid.slices[1 - side.axis]
+    if along.start == 0:  # no exchange fills the domain's corners
+        outside[:, :HALO] = outside[:, [HALO]]
+    if along.stop == grid.shape[1 - side.axis]:
+        outside[:, -HALO:] = outside[:, [-HALO - 1]]
+    return grid.world.xp.asarray(outside)

@@ -77,7 +77,7 @@ def make_folder(world: hp.World, folder: Path) -> None:
 def _set_up(world: hp.World, case: Case) -> Water:
     grid, bed, surface = terrain.load(world, case)
     water = Water(grid, case.boundary.model_dump(), _physics(world, case, bed, surface), case.numerics.precision)
-    water.fill(bed, surface)
+    water.fill(bed, surface, case.initial.sea_level)
     return water
 
 
@@ -87,7 +87,9 @@ def _physics(world: hp.World, case: Case, bed: NDArray[np.float64], surface: NDA
     deepest = world.max((surface - bed)[wet].max(initial=0))
     dry = case.physics.dry_depth or min(1e-3, 1e-5 * deepest or 1e-3)
     highest, lowest = world.max(surface[wet].max(initial=-np.inf)), world.min(surface[wet].min(initial=np.inf))
-    level = min(max(case.initial.sea_level, lowest), highest)  # the sea's, or the nearest to it that this water reaches
+    level = min(
+        max(case.initial.sea_level or 0, lowest), highest
+    )  # the sea's, or the nearest to it that this water reaches
     amplitude = max(highest - level, level - lowest) if deepest else 0
     arrival = case.output.arrival_threshold or max(0.01 * amplitude, dry if amplitude <= 0 else 0)
     return Physics(case.physics.gravity, case.physics.gravity * case.physics.manning**2, dry, arrival)

@@ -25,7 +25,7 @@ def load(world: hp.World, case: Case) -> tuple[hp.Grid, NDArray[np.float64], NDA
         if len(holes := np.argwhere(np.isnan(bed))):
             j, i = holes[0] + [owned.start for owned in grid.slices]
             raise hp.InputError(f"{raster.path} has no value at x = {x[i]:.10g}, y = {y[j]:.10g}")
-        surface = np.full_like(bed, case.initial.sea_level)
+        surface = np.full_like(bed, case.initial.sea_level or 0)
         if case.initial.surface:
             surface = _on_same_points(esri.open(case.initial.surface), raster).read(*grid.slices)
     return grid, bed, surface

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -32,24 +33,24 @@ class Water:
         dy, dx = grid.spacing
         rows = self.bed.data.shape[0]
         self._metric = grid.world.xp.asarray(np.repeat([[1 / dx], [1 / dy], [1 / dy]], rows, axis=1), dtype)
-        self._sides = {name: (sides.Side.of(grid, name), grid.edge(*where)) for name, where in sides.SIDES.items()}
         self._boundary = boundary
-        self.step(1.0)  # on no water at all, so that compiling is over before any clock starts
 
-    def fill(self, bed: NDArray[np.float64], surface: NDArray[np.float64]) -> None:
+    def fill(self, bed: NDArray[np.float64], surface: NDArray[np.float64], sea_level: float | None = None) -> None:
         """Start at time 0 from still water. The arrays cover this rank's block; a NaN surface is dry."""
         xp = self.grid.world.xp
         self.bed.owned = xp.asarray(bed)
         self.depth.owned = xp.fmax(xp.asarray(surface) - self.bed.owned, 0)
         wet = self.depth.owned > self.physics.dry
         self.start.owned = xp.where(wet, self.depth.owned + self.bed.owned, -math.inf)
-        self.record.owned = math.nan
         self.time = 0.0
+        self._sides = sides.Sides(self._boundary, self.depth, self.velocity, self.bed, sea_level)
+        self._advance(1e-9, 0.0, None)  # a step that is thrown away, so that compiling is over before any clock starts
+        self.record.owned = math.nan
         self.survey()
 
     def survey(self) -> None:
         """Take note of a state that was set from outside."""
-        self.grid.exchange(self.bed, self.start)
+        self.grid.exchange(self.bed)
         state = self.depth, self.velocity, self.bed, self.start
         self.grid.apply(scheme.survey, self._rate, self.record, *state, self._metric, self.physics, self.time)
 
@@ -59,27 +60,26 @@ class Water:
 
     def step(self, until: float) -> None:
         """Take the longest stable step that does not pass the time `until`."""
-        grid, physics = self.grid, self.physics
         rate = self._rate.max()
         if not math.isfinite(rate):
             raise hp.RunError(f"the run went unstable at t = {self.time:g} s")
         dt = min(until - self.time, COURANT / rate if rate else math.inf)
         time = until if dt == until - self.time else self.time + dt
+        self._advance(dt, time, None)
+        self.depth.swap(self._new_depth)
+        self.velocity.swap(self._new_velocity)
+        self.time = time
 
+    def _advance(self, dt: float, time: float, where: Any) -> None:
+        grid, physics = self.grid, self.physics
         state = self.depth, self.velocity, self.bed
         grid.exchange(self.depth, self.velocity)
-        for name, (side, cells) in self._sides.items():
-            if self._boundary[name] == "open":
-                grid.apply(sides.open_side, *state, side, self.start, where=cells)
-            else:
-                grid.apply(sides.wall, *state, side, where=cells)
+        self._sides.fill(*state, physics.g)
         half, faces, metric = self._half, self._faces, self._metric
         written = self._new_depth, self._new_velocity, self._rate, self.record
         grid.fuse(
             (scheme.predict, (half, *state, metric, physics, dt), 1),
             (scheme.fluxes, (faces, half, self.depth, self.bed, physics.g), (1, 0)),
             (scheme.correct, (*written, faces, half, *state, self.start, metric, physics, dt, time), 0),
+            where=where,
         )
-        self.depth.swap(self._new_depth)
-        self.velocity.swap(self._new_velocity)
-        self.time = time

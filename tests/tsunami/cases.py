@@ -49,6 +49,16 @@ def hump(x, y):
 def run_every_kernel(world, folder, precision):
     solve(
         world,
+        folder / "channel",
+        (9, 2),
+        1.0,
+        lambda x, y: -x,
+        lambda x, y: 0,
+        0.1,
+        f'[numerics]\nprecision = "{precision}"',
+    )
+    solve(
+        world,
         folder,
         (9, 8),
         1.0,
