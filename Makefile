@@ -7,7 +7,7 @@ comma := ,
 .PHONY: demo test lint benchmarks
 
 demo: .venv-demo/ready
-	.venv-demo/bin/mpiexec -n $(RANKS) .venv-demo/bin/hpcpar demo --out out/demo
+	.venv-demo/bin/mpiexec -n $(RANKS) .venv-demo/bin/hpcpar demo --out out/demo --overwrite
 
 test: .venv/ready
 	.venv/bin/python -m pytest $(TESTS)

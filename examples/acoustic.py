@@ -1,7 +1,7 @@
 """A sound pulse meets a faster layer: mpiexec -n 4 python acoustic.py
 
 The wave equation p_tt = c^2 (p_xx + p_yy), to eighth order in space and second in time, in a 2 km square that is
-periodic along x. The surface at y = 0 is free and the floor is rigid. Writes the last pressure to acoustic.h5.
+periodic along x. The surface at y = 0 is free and the floor is rigid. Writes the last pressure into acoustic/.
 """
 
 import hpcpar as hp
@@ -30,10 +30,11 @@ dt = 1e-3
 courant.owned = world.xp.where(y < 1200, 1500.0, 3000.0) * dt / grid.spacing[0]
 p.owned = other.owned = world.xp.exp(-((x - 1000) ** 2 + (y - 600) ** 2) / 50**2)
 
-for _ in range(600):
+run = hp.Run(world, "acoustic", state={"p": p, "before": other}, case={"dt": dt})
+for _ in run.steps(600, checkpoint_every="5min"):
     grid.boundary(p, 1, "low", "dirichlet", 0)
     grid.boundary(p, 1, "high", "neumann", 0)
     grid.apply(leapfrog, other, p, courant, exchange=[p])
     p.swap(other)
-p.save("acoustic.h5", "pressure")
+p.save("acoustic/pressure.h5", "pressure")
 world.print(f"norm {p.dot(p) ** 0.5!r}")

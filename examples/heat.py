@@ -17,7 +17,7 @@ u, v = grid.field(np.float32), grid.field(np.float32)
 x, y, z = grid.coords()
 u.owned = world.xp.exp(-100 * ((x - 0.5) ** 2 + (y - 0.5) ** 2 + (z - 0.5) ** 2))
 
-for _ in range(200):
+for _ in hp.Run(world, "heat", state={"u": u}).steps(200, checkpoint_every=50):  # resumes by itself
     grid.apply(diffuse, v, u, 0.1, exchange=[u])
     u.swap(v)
 world.print(f"total {u.sum()!r}, peak {u.max()!r}")

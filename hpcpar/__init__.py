@@ -6,6 +6,7 @@ Importing hpcpar does not start MPI: `init` does, once it has chosen the rank's 
 from __future__ import annotations
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from hpcpar.io.errors import InputError, RunError
@@ -17,16 +18,38 @@ if TYPE_CHECKING:
     from hpcpar.grid.field import Field
     from hpcpar.grid.grid import Grid
     from hpcpar.grid.storage import save
+    from hpcpar.run.profile import profile
+    from hpcpar.run.run import Run, Stopped
+    from hpcpar.run.state import Shard
 
 __version__ = "0.1.0"
-__all__ = ["Field", "Grid", "InputError", "RunError", "World", "init", "kernel", "save"]
+__all__ = [
+    "Field",
+    "Grid",
+    "InputError",
+    "Run",
+    "RunError",
+    "Shard",
+    "Stopped",
+    "World",
+    "init",
+    "kernel",
+    "profile",
+    "save",
+]
+
+_STARTED = time.time()
 
 _HOMES = {
     "Field": "grid.field",
     "Grid": "grid.grid",
+    "Run": "run.run",
+    "Shard": "run.state",
+    "Stopped": "run.run",
     "World": "comm.world",
     "init": "comm.start",
     "kernel": "device.kernel",
+    "profile": "run.profile",
     "save": "grid.storage",
 }
 

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import difflib
+import hashlib
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import pydantic
 
 from hpcpar.io.errors import InputError
 from hpcpar.io.text import open_text
+from hpcpar.io.together import together
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 LARGEST = 1 << 24
 """The most characters that a case file may hold."""
@@ -62,6 +67,31 @@ def read(path: Path, model: type[S]) -> S:
         raise InputError(f"{path} is not valid TOML: {error}") from error
     except pydantic.ValidationError as error:
         raise InputError(f"{path}: {'; '.join(map(_explain, error.errors()[:5]))}") from error
+
+
+def identity(comm: Intracomm, case: Section, exclude: Any) -> Any:
+    """The case as JSON data for `hp.Run`, without the keys in `exclude`. Collective.
+
+    Each file stands for its contents, so a folder can be moved, and an edited file is noticed. Keys at their
+    defaults are left out, so that a release which adds keys still resumes older runs.
+    """
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Path):
+            with value.open("rb") as file:
+                return f"a file with the SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:24]}"
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+    data = None
+    with together(comm, "read the case's files"):
+        if comm.rank == 0:
+            try:
+                data = plain(case.model_dump(exclude=exclude, exclude_defaults=True))
+            except OSError as error:
+                raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+    return comm.bcast(data)
 
 
 def _explain(problem: Any) -> str:

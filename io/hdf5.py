@@ -11,8 +11,11 @@ import itertools
 import math
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +23,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcpar.io import clock
 from hpcpar.io.datatypes import subarray
 from hpcpar.io.errors import InputError, RunError
 from hpcpar.io.together import sync, together
@@ -29,6 +33,9 @@ if TYPE_CHECKING:
 
 _SLAB_BYTES = 1 << 23
 """Data moves in slabs of at most this size, which bounds the buffers and keeps MPI's counts small."""
+_BACKGROUND = "hpcpar files"
+
+_background: Future[None] | None = None
 
 
 class Block(NamedTuple):
@@ -59,6 +66,23 @@ def slabs(shape: Sequence[int], itemsize: int) -> list[tuple[slice, ...]]:
     return list(itertools.product(*leading, runs, *([slice(0, n)] for n in shape[axis + 1 :])))
 
 
+def in_background(work: Callable[..., None], *args: Any) -> Future[None]:
+    """Run `work`, which writes files on a communicator of its own, on another thread."""
+    global _background
+    settle()
+    pool = ThreadPoolExecutor(1, _BACKGROUND)
+    _background = pool.submit(work, *args)
+    pool.shutdown(wait=False)
+    return _background
+
+
+def settle() -> None:
+    """Wait for the work in the background. Two collective MPI-IO calls at once can deadlock on the library's lock."""
+    if _background and not threading.current_thread().name.startswith(_BACKGROUND):
+        futures.wait([_background])
+
+
+@clock.span("file", "write HDF5")
 def write(
     comm: Intracomm,
     path: Path,
@@ -71,6 +95,7 @@ def write(
 
     `keep` carries over whatever else an existing file holds. `describe` runs on rank 0, to add small things.
     """
+    settle()
     doing, target, partial, offsets = f"write {path}", Path(os.path.realpath(path)), None, None
     try:
         with together(comm, doing):
@@ -84,13 +109,14 @@ def write(
                 offsets = _lay_out(partial, blocks, describe)
         shared, offsets = comm.bcast((partial, offsets))
         with _opened(comm, shared, doing, writing=True) as file:
-            for name, block in blocks.items():
-                _move(comm, file, offsets[name], block, doing, _write_slab)
+            with _flushing(shared) as flushed:
+                # Some MPI libraries report success for data that a full disk has dropped, so all is read back.
+                for step in (_write_slab, _verify_slab):
+                    for name, block in blocks.items():
+                        _move(comm, file, offsets[name], block, doing, step)
             with together(comm, doing):
                 file.Sync()
-            # Some MPI libraries report success for data that a full disk has dropped.
-            for name, block in blocks.items():
-                _move(comm, file, offsets[name], block, doing, _verify_slab)
+                flushed.result()
         with together(comm, doing):
             if partial:
                 sync(partial)
@@ -101,6 +127,22 @@ def write(
             partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def _flushing(path: Path) -> Iterator[Future[None]]:
+    """Keep the disk busy with a file's new data while the block runs; left alone, the system starts much later."""
+    over = threading.Event()
+
+    def flush() -> None:
+        while not over.wait(0.02):
+            sync(path)
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(flush)
+        finally:
+            over.set()
+
+
 def _lay_out(path: Path, blocks: Mapping[str, Block], describe: Callable[[h5py.File], None] | None) -> dict[str, int]:
     # HDF5 cannot close a file on a full disk, so room for its own small writes is tried first.
     probe = path.with_suffix(".room")
@@ -108,7 +150,8 @@ def _lay_out(path: Path, blocks: Mapping[str, Block], describe: Callable[[h5py.F
         _reserve(probe, _SLAB_BYTES // 32)
     finally:
         probe.unlink(missing_ok=True)
-    with h5py.File(path, "a", locking=False, track_order=True) as file:
+    # From version 1.8 on, HDF5's own records have checksums.
+    with h5py.File(path, "a", locking=False, track_order=True, libver="v108") as file:
         for name, block in blocks.items():
             if isinstance(file.get(name), h5py.Group):
                 raise InputError(f"{name!r} names a group in the file, and a dataset will not replace it")
@@ -141,8 +184,10 @@ def open_for_reading(path: Path) -> Iterator[h5py.File]:
         raise InputError(f"cannot read {path} as HDF5: {os.strerror(number) if number else error}") from error
 
 
+@clock.span("file", "read HDF5")
 def read(comm: Intracomm, path: Path, name: str, block: Block) -> None:
     """Fill each rank's block from a dataset of the block's global shape. Collective."""
+    settle()
     doing, offset, dtype = f"read {path}", None, block.values.dtype
     with together(comm, doing):
         if comm.rank == 0:

@@ -34,7 +34,7 @@ def test_heat(tmp_path):
 
 def test_acoustic(tmp_path):
     assert example("acoustic.py", 1, tmp_path / "1") == example("acoustic.py", 4, tmp_path / "4")
-    with h5py.File(tmp_path / "4/acoustic.h5") as file:
+    with h5py.File(tmp_path / "4/acoustic/pressure.h5") as file:
         at_source_depth = file["pressure"][100:, 60]
     assert 10 * np.argmax(at_source_depth) == pytest.approx(1500 * 0.6, abs=30)
 

@@ -2,6 +2,6 @@
 
 from hpcpar.cli.options import Options, command
 from hpcpar.cli.progress import progress
-from hpcpar.cli.summary import write_summary
+from hpcpar.cli.summary import earlier_summary, write_summary
 
-__all__ = ["Options", "command", "progress", "write_summary"]
+__all__ = ["Options", "command", "earlier_summary", "progress", "write_summary"]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import inspect
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +15,7 @@ from typing import Annotated, Any
 import typer
 
 import hpcpar as hp
+from hpcpar.run import signals
 
 
 class DeviceChoice(enum.StrEnum):
@@ -35,11 +38,22 @@ class Options:
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")]
     device: DeviceOption = DeviceChoice.auto
     threads: Annotated[int | None, typer.Option(min=1, help="For each rank; by default its share of the node.")] = None
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh, dropping DIR's checkpoints.")] = False
+    checkpoint_every: Annotated[str, typer.Option(metavar="STEPS|TIME", help="Such as 500, or 10min.")] = "10min"
+    max_wall: Annotated[str | None, typer.Option(metavar="TIME", help="Stop behind a checkpoint by then.")] = None
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="End the job if a rank waits so long.")] = None
+    profile: Annotated[bool, typer.Option("--profile", help="Time the ranks, and write DIR/trace.json.")] = False
+
+    @property
+    def run(self) -> dict[str, Any]:
+        """The keywords that a solver hands on to `hp.Run` and its `steps`."""
+        every = int(self.checkpoint_every) if self.checkpoint_every.isdecimal() else self.checkpoint_every
+        return {"overwrite": self.overwrite, "checkpoint_every": every, "max_wall": self.max_wall}
 
     @functools.cached_property
     def world(self) -> hp.World:
         """The job's ranks, on the chosen device."""
-        return hp.init(self.device.value, threads=self.threads)
+        return hp.init(self.device.value, threads=self.threads, timeout=self.timeout)
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -49,7 +63,10 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     def run(**given: Any) -> None:
         options = Options(**{name: given.pop(name) for name in common})
-        function(options, **given)
+        signals.listen((signal.SIGUSR1,))  # SLURM's warning may come during set-up, or while results are written
+        world = options.world
+        with hp.profile(world, options.out / "trace.json") if options.profile else contextlib.nullcontext():
+            function(options, **given)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *common.values())]
     vars(run)["__signature__"] = inspect.Signature(parameters)

@@ -92,6 +92,15 @@ class Referee:
                 return Verdict(f"rank {gone} on {host} exited while rank {rank} waits for it in {place}", 1)
         return None
 
+    def clash(self) -> tuple[str, Wait] | None:
+        """Two ranks that wait at the same point of their programs in different collective calls."""
+        first: dict[Hashable, tuple[int, Wait, str]] = {}
+        for rank, (wait, place, _) in self._waits.items():
+            other, theirs, there = first.setdefault((wait.group, wait.number), (rank, wait, place))
+            if wait.number and theirs.operation != wait.operation:
+                return f"rank {other} waits in {there}, but rank {rank} in {place}", theirs
+        return None
+
     def _deserter(self, wait: Wait, since: float, now: float) -> int | None:
         """A rank that has left without doing its part in the call. One that did its part is free to go."""
         if wait.number:

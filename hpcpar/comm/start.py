@@ -12,17 +12,22 @@ from hpcpar.comm.world import World
 from hpcpar.device.base import Device
 from hpcpar.device.cpu import Cpu
 from hpcpar.device.select import find_gpu
+from hpcpar.io import durations
+from hpcpar.io.durations import Duration
 from hpcpar.io.errors import InputError
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 
-def init(device: str = "auto", *, comm: Intracomm | None = None, threads: int | None = None) -> World:
+def init(
+    device: str = "auto", *, comm: Intracomm | None = None, threads: int | None = None, timeout: Duration | None = None
+) -> World:
     """Join the job's ranks, or those of a host code's `comm`. Collective; a second call returns the same World.
 
     `device` is "cpu", "gpu", or "auto" for GPUs if every rank has one. `threads` is this rank's thread count,
-    by default its fair share of the node. From here on, a rank that fails or leaves early ends the whole job.
+    by default its fair share of the node. From here on, a rank that fails or leaves early ends the whole job;
+    and so does a wait for other ranks that outlasts `timeout`, in seconds or as "5min".
     """
     endings.install()
     # A CUDA-aware MPI ties itself to the current GPU as it starts, so the GPU is chosen first.
@@ -43,6 +48,8 @@ def init(device: str = "auto", *, comm: Intracomm | None = None, threads: int | 
         raise InputError(f"device must be auto, cpu or gpu, not {device!r}")
     if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, not {threads}")
+    if timeout is not None:
+        watch.timeout = durations.seconds(timeout, "timeout")
     if (device, threads) not in worlds:
         backend = _choose(watch.comm, device, gpu, threads)
         if not embedded:

@@ -2,6 +2,7 @@
 
 MPI waits forever for a rank that has raised or exited. So each rank notes which call it waits in, at the cost of
 two assignments. A thread reports long waits to the `Referee` on rank 0, where ranks also sign off as they end.
+On a timeout, rank 0 asks every rank's thread what its program is doing.
 A rank that finishes early does no harm: the job ends only if another waits for something that it never did.
 """
 
@@ -9,6 +10,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import socket
 import sys
@@ -19,14 +21,19 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from hpcpar.comm.census import Answer, explain
 from hpcpar.comm.library import mpi
 from hpcpar.comm.referee import GRACE, Failure, Referee, Verdict, Wait
+from hpcpar.io import clock
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _TICK = 0.2
 _LONG_WAIT = 1.0
+_CENSUS = 2.0
+"""Seconds for the ranks to say what they are doing."""
+_EXIT = Wait("Exit", None, 0)
 _PACKAGE = str(Path(__file__).parents[1])
 
 _watches: list[Watch] = []
@@ -50,6 +57,10 @@ class Watch:
         self.is_over = MPI.COMM_WORLD.size == 1
         self._referee = Referee(self.size) if self._control.rank == 0 else None
         self._owner = threading.get_ident()
+        self.timeout = math.inf
+        self._complained = False
+        self._census: tuple[float, str, Wait] | None = None
+        self._answers: dict[int, Answer] = {}
         self._outbox: list[Any] = []
         self._farewell: Any = None
         self._stop = threading.Event()
@@ -66,7 +77,10 @@ class Watch:
         """Run a call that waits for other ranks."""
         self._wait = wait
         try:
-            return call(*args, **options)
+            if clock.events is None:
+                return call(*args, **options)
+            with clock.span("wait", wait.operation):
+                return call(*args, **options)
         finally:
             self._wait = None
 
@@ -78,10 +92,28 @@ class Watch:
                 if reported:
                     self._tell("waiting", None, "")
                 seen, since, reported = wait, now, False
-            if wait is not None and not reported and now - since >= _LONG_WAIT:
-                self._tell("waiting", wait, self._place(wait))
-                reported = True
+            if wait is not None:
+                if not reported and now - since >= _LONG_WAIT:
+                    self._tell("waiting", wait, self._place(wait))
+                    reported = True
+                self._mind_timeout(wait, now - since)
             self._listen()
+
+    def _mind_timeout(self, wait: Wait, waited: float) -> None:
+        if waited <= self.timeout:
+            return
+        who = f"rank {self._control.rank} on {socket.gethostname()}"
+        complaint = f"timeout: {who} has waited over {self.timeout:g} s in {self._place(wait)}"
+        if not self._complained:
+            self._complained = True
+            self._tell("complaint", complaint, wait)
+        elif waited > self.timeout + 3 * _CENSUS + self._control.rank / 2:  # in turns, so that one speaks
+            _abort(Verdict(f"{complaint}\n  no answer from rank 0\nstack of {who}:\n{self._answer().stack}", 1))
+
+    def _answer(self) -> Answer:
+        stack = traceback.format_stack(sys._current_frames().get(self._owner), limit=12)
+        stack = [frame for frame in stack if f"{_PACKAGE}/comm/watch" not in frame] or ["  its program has ended"]
+        return Answer(socket.gethostname(), self._wait, dict(self.calls), "".join(stack))
 
     def _place(self, wait: Wait) -> str:
         """The operation, and the line outside the library that led to it."""
@@ -95,26 +127,44 @@ class Watch:
 
     def _listen(self) -> None:
         self._outbox = [request for request in self._outbox if not request.Test()]
-        if self._referee is None:
-            return
-        status = mpi().Status()
+        status, now = mpi().Status(), time.monotonic()
         # A probe may only bring a message in, for the next probe to find.
         while message := self._control.improbe(status=status) or self._control.improbe(status=status):
             kind, *details = message.recv()
-            getattr(self._referee, kind)(status.source, time.monotonic(), *details)
-        verdict = self._referee.verdict(time.monotonic())
+            if kind == "census":
+                self._tell("answer", self._answer())
+            elif kind == "answer":
+                self._answers[status.source] = details[0]
+            elif kind == "complaint":
+                self._take_census(now, *details)
+            else:
+                getattr(self._referee, kind)(status.source, now, *details)
+        if self._referee is None:
+            return
+        verdict = self._referee.verdict(now)
         if verdict and not (self._referee.all_left and self.is_whole_job and len(_watches) == 1):
             _abort(verdict)
+        if clash := self._referee.clash():
+            self._take_census(now, *clash)
+        if self._census and (len(self._answers) == self.size or now - self._census[0] > _CENSUS):
+            _abort(Verdict(explain(self._census[1], self._census[2], self._answers, self.size), 1))
+
+    def _take_census(self, now: float, complaint: str, wait: Wait) -> None:
+        if self._census is None:
+            self._census = now, complaint, wait
+            self._outbox += [self._control.isend(("census",), rank) for rank in range(self.size)]
 
     def sign_off(self, failure: Failure | None) -> None:
         """Tell the referee that this rank is ending."""
         if self._thread.is_alive():
             self._stop.set()
             self._thread.join()
+        self._wait = _EXIT
         self._tell("left", socket.gethostname(), self.calls, failure)
 
-    def poll_farewell(self) -> None:
+    def poll_farewell(self, waited: float) -> None:
         """Go on with the referee's work until all ranks have signed off, and then set `is_over`."""
+        self._mind_timeout(_EXIT, waited)
         self._listen()
         if self._farewell is None and not self._outbox and (self._referee is None or self._referee.all_left):
             if self._referee and (verdict := self._referee.verdict(time.monotonic())):
@@ -143,9 +193,9 @@ def leave(failure: Failure | None = None) -> None:
         watch.sign_off(failure if watch is watches[0] else None)
     begun = time.monotonic()
     while watches := active():
-        for watch in watches:
-            watch.poll_farewell()
         waited = time.monotonic() - begun
+        for watch in watches:
+            watch.poll_farewell(waited)
         if failure and waited > 3 * GRACE:  # rank 0 cannot answer
             who = f"rank {mpi().COMM_WORLD.rank} on {socket.gethostname()}"
             _abort(Verdict(f"{who} failed: {failure.text}", failure.status))

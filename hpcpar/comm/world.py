@@ -125,6 +125,11 @@ class World:
         raise InputError(f"the ranks disagree on the {what}'s {key or 'settings'}: {views}")
 
     @functools.cached_property
+    def _background(self) -> Any:
+        """A communicator for a second thread. Its first use is collective."""
+        return self.comm.collectively("Dup", library.mpi().Intracomm(self.comm).Dup)
+
+    @functools.cached_property
     def _route(self) -> tuple[str, str]:
         """How device buffers reach MPI, "direct" or "staged", and why."""
         asked = os.environ.get("HPCPAR_ROUTE", "auto")

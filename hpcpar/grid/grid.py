@@ -20,6 +20,7 @@ from hpcpar.grid.cells import Cells
 from hpcpar.grid.field import Field
 from hpcpar.grid.layout import decompose
 from hpcpar.grid.plans import halo_plan
+from hpcpar.io import clock
 from hpcpar.io.errors import InputError
 
 _KEPT_TRANSFERS = 64
@@ -165,6 +166,8 @@ class Grid:
         cells = self._chosen(where)
         variant, (plain,) = prepare(self, [(kernel, args, len(args))], cells.margin, set())
         launch = self.world._backend.bind(kernel, variant, plain)
+        if clock.events is not None:
+            launch = clock.span("compute", kernel.py_func.__name__)(launch)
         if not exchange:
             return cells.run(launch)
         planned, arrays = self._transfer([exchange] if isinstance(exchange, Field) else exchange, add=False)
@@ -193,7 +196,10 @@ class Grid:
         where later kernels read its results. All but the last write only `scratch`; the last writes no field that
         an earlier one reads. On a CPU, a 2D grid is swept once, and scratch takes a few rows that stay in the cache.
         """
-        fusion.fuse(self, calls, self._chosen(where))
+        run = fusion.fuse
+        if clock.events is not None:
+            run = clock.span("compute", " + ".join(kernel.py_func.__name__ for kernel, _, _ in calls))(run)
+        run(self, calls, self._chosen(where))
 
     def cells(self, *, grow: int = 0) -> Cells:
         """The owned cells and `grow` layers of the halo, for `apply`. Computing these saves exchanging them."""

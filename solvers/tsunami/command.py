@@ -8,11 +8,11 @@ import typer
 from hpcpar import cli
 from hpcpar.io.together import together
 from hpcpar.solvers.tsunami.demo import write_case
-from hpcpar.solvers.tsunami.simulation import make_folder, simulate
+from hpcpar.solvers.tsunami.simulation import simulate
 
 
 def _run(options: cli.Options, case: Path) -> None:
-    summary = simulate(case, options.out, options.world)
+    summary = simulate(case, options.out, options.world, **options.run)
     options.world.print(
         f"{summary['steps']} steps in {summary['solve_seconds']:.3g} s; see {options.out / 'overview.png'}"
     )
@@ -33,7 +33,6 @@ def demo(options: cli.Options) -> None:
 
     Example: mpiexec -n 2 hpcpar demo --out demo
     """
-    make_folder(options.world, options.out)
     with together(options.world.comm, f"write into {options.out}"):
         if options.world.rank == 0:
             write_case(options.out)

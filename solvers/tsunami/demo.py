@@ -10,6 +10,7 @@ import numpy as np
 
 from hpcpar.io import esri
 from hpcpar.io.errors import InputError
+from hpcpar.io.together import replacing
 
 _WEST, _EAST, _SOUTH, _NORTH = -125.98, -122.3, 48.02, 49.35
 _CELL = 600.0
@@ -51,11 +52,20 @@ def write_case(folder: Path) -> None:
     from matplotlib import cbook
     from scipy.interpolate import RectBivariateSpline
 
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from error
     case = _CASE.format(west=-_WEST, south=_SOUTH)
     for name, place in _GAUGES.items():
         case += '\n[[gauge]]\nname = "{}"\nx = {:.0f}.0\ny = {:.0f}.0\n'.format(name, *_meters(*place))
-    if (path := folder / "case.toml").exists() and path.read_bytes() != case.encode():
-        raise InputError(f"{path} is not the demo's own: run it with `hpcpar tsunami`, or give the demo another --out")
+    if (path := folder / "case.toml").exists():
+        if path.read_bytes() != case.encode():
+            raise InputError(
+                f"{path} is not the demo's own: run it with `hpcpar tsunami`, or give the demo another --out"
+            )
+        if (folder / "bed.asc").exists() and (folder / "surface.asc").exists():
+            return
 
     sample: Any = cbook.get_sample_data("topobathy.npz")
     east, north = _meters(sample["longitude"].astype(float) - 360, sample["latitude"].astype(float))
@@ -73,4 +83,5 @@ def write_case(folder: Path) -> None:
 
     esri.write(folder / "bed.asc", bed.round(1), (0, 0), _CELL, digits=6)
     esri.write(folder / "surface.asc", surface.round(4), (0, 0), _CELL, digits=6)
-    path.write_text(case)
+    with replacing(path) as partial:
+        partial.write_text(case)

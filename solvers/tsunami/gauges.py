@@ -6,6 +6,7 @@ import csv
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +79,23 @@ class Gauges:
         due = math.floor(steps[-1, 0] / self._interval * (1 + 1e-12)) + 1
         times = np.arange(len(self.rows), due) * self._interval
         return np.column_stack([times, *(np.interp(times, steps[:, 0], column) for column in steps.T[1:])])
+
+    def checkpoint(self) -> dict[str, Any]:
+        """The rows so far, for `hp.Run`."""
+        self.flush()
+        world = self._water.grid.world
+        return {name: hp.Shard(rows, (0, 0), world.broadcast(rows.shape)) for name, rows in self._tables().items()}
+
+    def restore(self, saved: Any) -> None:
+        """Take up the rows of a checkpoint."""
+        self._times = []
+        mine = self._water.grid.world.rank == 0
+        self.rows, self._latest = (np.empty((saved.shape(n)[0] * mine, self.rows.shape[1])) for n in self._tables())
+        for name, rows in self._tables().items():
+            saved.fill(name, hp.Shard(rows, (0, 0), saved.shape(name)))
+
+    def _tables(self) -> dict[str, NDArray[np.float64]]:
+        return {"rows": self.rows, "latest": self._latest}
 
     def write(self, path: Path) -> None:
         """Write the rows, on rank 0."""

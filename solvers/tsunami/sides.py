@@ -102,7 +102,7 @@ class Sides:
     ) -> None:
         self._grid = grid = depth.grid
         grid.exchange(depth, velocity, bed)
-        uniform = [all([_is_uniform(field, axis) for field in (depth, velocity, bed)]) for axis in (0, 1)]
+        uniform = [all(_is_uniform(field, axis) for field in (depth, velocity, bed)) for axis in (0, 1)]
         self._sides = []
         for name, (axis, end) in SIDES.items():
             side = Side.of(grid, name)

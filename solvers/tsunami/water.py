@@ -58,13 +58,36 @@ class Water:
         """In cubic meters."""
         return float(self.depth.sum() * math.prod(self.grid.spacing))
 
-    def step(self, until: float) -> None:
-        """Take the longest stable step that does not pass the time `until`."""
+    def checkpoint(self) -> dict[str, Any]:
+        """All that changes, for `hp.Run`."""
+        return {"time": self.time, **self._changing()}
+
+    def restore(self, saved: Any) -> None:
+        """Take up the state of a checkpoint."""
+        for name, field in self._changing().items():
+            saved.fill(name, field)
+        self.time = saved["time"]
+        self.grid.exchange(self.bed)
+
+    def _changing(self) -> dict[str, hp.Field]:
+        return {
+            "bed": self.bed,
+            "depth": self.depth,
+            "velocity": self.velocity,
+            "record": self.record,
+            "rate": self._rate,
+        }
+
+    def stable_step(self) -> float:
+        """The longest step that is stable now."""
         rate = self._rate.max()
         if not math.isfinite(rate):
             raise hp.RunError(f"the run went unstable at t = {self.time:g} s")
-        dt = min(until - self.time, COURANT / rate if rate else math.inf)
-        time = until if dt == until - self.time else self.time + dt
+        return float(COURANT / rate) if rate else math.inf
+
+    def step_to(self, time: float) -> None:
+        """Take one step, of no more than `stable_step`."""
+        dt = time - self.time
         self._advance(dt, time, None)
         self.depth.swap(self._new_depth)
         self.velocity.swap(self._new_velocity)

@@ -58,6 +58,16 @@ def files(world):
     v.load(path, "u")
     yield world.broadcast(v.gather())
 
+    # A checkpoint of either device restores on the other.
+    run = hp.Run(world, folder / f"run-{world.device}", state={"u": u, "table": world.xp.arange(3)})
+    for _ in run.steps(2, checkpoint_every=1):
+        u.owned += 1
+    other = cpu if world is gpu else gpu
+    state = {"u": hp.Grid(other, grid.shape).field(), "table": other.xp.zeros(3, int)}
+    hp.Run(other, folder / f"run-{world.device}", state=state).close()
+    np.testing.assert_equal(other.to_host(state["u"].owned), (noise(grid.shape) + 1 + 1)[grid.slices])
+    np.testing.assert_equal(other.to_host(state["table"]), np.arange(3))
+
 
 def damp(x):
     return x / (1 + x**2)

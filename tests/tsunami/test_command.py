@@ -106,3 +106,29 @@ def test_the_demo(tmp_path):
     (tmp_path / "case.toml").write_text(edited)
     assert "not the demo's own" in run(2, HPCPAR, "demo", "--out", tmp_path, status=2).stderr
     assert (tmp_path / "case.toml").read_text() == edited
+
+
+@pytest.mark.parametrize("output", ["", "[output]\ngauge_interval = 0.07\n"])
+def test_stops_and_a_later_end_give_the_bits_of_an_unbroken_run(world, tmp_path, output):
+    case, out = write_case(tmp_path, (61, 41), 1.0, rough, hump, 3, output + KEYS), tmp_path / "out"
+    run(3, HPCPAR, "tsunami", case, "--out", out, "--max-wall", "0.1", status=75)
+    assert not (out / "summary.json").exists()
+    simulate(case, out, world)
+    case.write_text(case.read_text().replace("end = 3", "end = 40"))
+    summary = simulate(case, out, world, checkpoint_every=100)
+    assert simulate(case, tmp_path / "unbroken", world)["steps"] == summary["steps"]
+    np.testing.assert_equal(read(out), read(tmp_path / "unbroken"))
+    assert (out / "gauges.csv").read_text() == (tmp_path / "unbroken/gauges.csv").read_text()
+
+
+def test_a_finished_folder_is_left_alone(world, case, tmp_path, capfd):
+    summary = simulate(case, out := tmp_path / "out", world)
+    files = {path: path.stat().st_mtime_ns for path in out.rglob("*.*")}
+    assert simulate(case, out, world) == summary
+    assert "already finished" in capfd.readouterr().err
+    for keys, bed, change in [("[physics]\nmanning = 0.1", rough, "physics.manning"), ("", hump, "bed.file")]:
+        write_case(tmp_path, (61, 41), 1.0, bed, hump, 8, KEYS + keys)
+        with pytest.raises(hp.InputError, match=f"another case: {change}"):
+            simulate(case, out, world)
+    assert {path: path.stat().st_mtime_ns for path in out.rglob("*.*")} == files
+    assert simulate(case, out, world, overwrite=True)["volume_initial"] == 0

@@ -1,0 +1,1 @@
+"""The time loop: checkpoints, resuming, stopping and profiling."""

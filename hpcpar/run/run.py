@@ -1,0 +1,208 @@
+"""`hp.Run`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import numbers
+import os
+import signal
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hpcpar.comm import library
+from hpcpar.comm.world import World
+from hpcpar.io import clock, durations
+from hpcpar.io.durations import Duration
+from hpcpar.io.errors import InputError, RunError
+from hpcpar.io.together import together
+from hpcpar.run import signals, values, vote
+from hpcpar.run import state as states
+from hpcpar.run.checkpoint import AFRESH, Checkpoint, Damaged
+from hpcpar.run.folder import Folder, say
+from hpcpar.run.writer import Writer
+
+_open: weakref.WeakValueDictionary[Path, Run] = weakref.WeakValueDictionary()
+
+
+class Stopped(SystemExit):
+    """The run stopped early behind a checkpoint, and the same command goes on from there. Exit status 75."""
+
+    def __init__(self) -> None:
+        super().__init__(75)
+
+
+class Run:
+    """A time loop that resumes by itself, on any number of ranks and on either device. All of it is collective.
+
+    Making one restores `state` from the newest whole checkpoint in `directory`: fields and arrays in place,
+    small values into `run.state`. A folder whose `case` (JSON data) differs is refused, unless `overwrite` starts
+    it afresh. The run stops on SIGUSR1 or SIGTERM, and before SLURM's deadline or `max_wall` from the program's start.
+
+    `step` is the number of steps done, `restored` says whether there was a checkpoint, and `finished` whether
+    the run has ended.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        directory: str | os.PathLike[str],
+        *,
+        state: dict[str, Any],
+        case: Any = None,
+        overwrite: bool = False,
+        max_wall: Duration | None = None,
+    ) -> None:
+        self.state, self.step, self.restored, self.finished = state, 0, False, False
+        self._world, self._directory, self._case = world, Path(directory), values.as_json(case)
+        self._folder = Folder(self._directory.absolute())
+        self._deadline = vote.deadline(None if max_wall is None else durations.seconds(max_wall, "max_wall"))
+        self._handlers: dict[signal.Signals, Any] | None = None
+        self._vote: vote.Vote | None = None
+        world._agree("run", {"directory": str(directory), "state": list(state), "overwrite": overwrite})
+        self._writer = Writer(world, self._folder, states.flatten(world, state)[0])
+        try:
+            with clock.span("file", "restore"):
+                self._open()
+                self._resume(overwrite)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> None:
+        if self._handlers is not None:
+            return
+        if earlier := _open.get(key := self._folder.path.resolve()):  # this very job's, as in a notebook
+            earlier.close()
+        _open[key] = self
+        self._handlers = signals.listen()
+        with together(self._world.comm, f"use {self._directory}"):
+            if self._world.rank == 0:
+                self._folder.lock()
+
+    def _resume(self, overwrite: bool) -> None:
+        world, folder, found = self._world, self._folder, []
+        with together(world.comm, f"use {self._directory}"):
+            if world.rank == 0:
+                # A requeued job repeats its command, --overwrite included, and must not drop its own work.
+                requeued = library.number_from(os.environ, ("SLURM_RESTART_COUNT",))
+                if overwrite and not (requeued and folder.started_afresh_by() == os.environ.get("SLURM_JOB_ID")):
+                    folder.start_afresh(os.environ.get("SLURM_JOB_ID", ""))
+                else:
+                    self._check_case(folder.case(default=self._case))
+                if not (found := folder.checkpoints()):
+                    folder.set_case(self._case)
+        damaged: list[Path] = []
+        for path in world.broadcast(found):
+            try:
+                checkpoint = Checkpoint(world.comm, path)
+                self._check_case(checkpoint.header["case"])
+                states.restore(world, checkpoint, self.state)
+            except Damaged as error:
+                damaged.append(path)
+                self._say(f"warning: the checkpoint {path} is damaged: {error}")
+                continue
+            self.step = checkpoint.header["step"]
+            self.restored, self.finished = True, checkpoint.header["finished"]
+            with together(world.comm, f"use {self._directory}"):
+                for other in damaged if world.rank == 0 else []:
+                    other.replace(other.with_suffix(".damaged"))  # so that it is not one of the two kept
+            return
+        if damaged:
+            raise RunError(f"no checkpoint in {folder.path} is whole; bring one back from a backup, {AFRESH}")
+
+    def _check_case(self, theirs: Any) -> None:
+        if change := values.difference(theirs, self._case):
+            raise InputError(f"{self._directory} belongs to another case: {change}; {AFRESH}")
+
+    def _say(self, text: str) -> None:
+        if self._world.rank == 0:
+            say(text)
+
+    def steps(self, n: int | None = None, *, checkpoint_every: int | Duration | None = "10min") -> Iterator[int]:
+        """Yield the steps of `range(n)` that are not yet done, and then `finish`; without `n`, go on until `finish`.
+
+        `checkpoint_every` is a number of steps, a duration such as "10min", or None. A stop raises `Stopped`.
+        """
+        stride, interval = None, math.inf
+        if isinstance(checkpoint_every, numbers.Integral):
+            if (stride := int(checkpoint_every)) < 1:
+                raise InputError(f"checkpoint_every must be at least 1 step, not {stride}")
+        elif checkpoint_every is not None:
+            interval = durations.seconds(checkpoint_every, "checkpoint_every")
+        self._world._agree("loop", {"steps": n, "checkpoint_every": stride})
+        if n is not None and self.step > n:
+            raise InputError(f"{self._directory} is already at step {self.step}, past the {n} asked for; {AFRESH}")
+        if self.step == n and self.finished:
+            self._say(f"{self._directory} is already finished, after {n} steps")
+            self.close()
+            return
+        if self.step:
+            self._say(f"resuming {self._directory} at step {self.step}")
+        self._open()
+        self.finished = False
+        poll = self._vote = vote.Vote(self._world, self._writer, self._deadline, interval)
+        try:
+            while self.step != n:
+                yield self.step
+                if self._handlers is None:  # finished or closed within the loop
+                    return
+                self.step += 1
+                if self.step == n:
+                    break
+                outcome = poll.after_step()
+                if outcome and (outcome.signal or outcome.out_of_time):
+                    self._stop(signal.Signals(outcome.signal).name if outcome.signal else "the time limit")
+                if outcome or (stride and self.step % stride == 0):
+                    self._write(behind=True)  # which first raises the last write's error, if any
+                    poll.checkpointed()
+        finally:
+            poll.close()
+            self._writer.release()
+        self.finish()
+
+    def _stop(self, reason: str) -> None:
+        self.checkpoint()
+        self._say(f"stopped at step {self.step} for {reason}; the same command goes on from {self._directory}")
+        self._handlers = {}  # ours stay, for the signal's repeats
+        signals.acted_on()
+        self.close()
+        raise Stopped
+
+    @clock.span("file", "checkpoint")
+    def _write(self, *, behind: bool) -> None:
+        blocks, small = states.flatten(self._world, self.state)
+        layout = {name: (block.shape, block.values.dtype.name) for name, block in blocks.items()}
+        self._world._agree("state", layout)
+        digest = int.from_bytes(hashlib.sha256(json.dumps(small).encode()).digest()[:6])
+        if self._world.max(digest) != self._world.min(digest):
+            self._say("warning: the small values in the state differ between ranks; the checkpoint keeps rank 0's")
+        header = {"step": self.step, "finished": self.finished, "case": self._case, "values": small}
+        self._writer.write(blocks, header, behind=behind)
+
+    def checkpoint(self) -> None:
+        """Write a checkpoint now, and wait for it. Within the loop, call it before the step changes anything."""
+        self._open()
+        self._write(behind=False)
+
+    def finish(self) -> None:
+        """Write the last checkpoint, and `close`."""
+        if self.finished and self._handlers is None:
+            return
+        self.finished = True
+        try:
+            self.checkpoint()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Hand back the folder and the signals, with no further checkpoint. Not collective."""
+        if self._vote:
+            self._vote.close()
+        self._writer.release()
+        self._folder.unlock()
+        signals.restore(self._handlers or {})
+        self._handlers = None

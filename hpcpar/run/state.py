@@ -1,0 +1,105 @@
+"""What a Run's state may hold, and how each kind goes into a checkpoint and comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from hpcpar.comm.world import World
+from hpcpar.grid.field import Field
+from hpcpar.grid.storage import block_of
+from hpcpar.io.errors import InputError
+from hpcpar.io.hdf5 import Block
+from hpcpar.run import values
+
+if TYPE_CHECKING:
+    from hpcpar.run.checkpoint import Checkpoint
+
+
+class Shard(NamedTuple):
+    """This rank's box of a global array of `shape`, from the index `start`. The ranks' boxes cover it exactly once."""
+
+    values: Any
+    start: Sequence[int]
+    shape: Sequence[int]
+
+
+def _is_array(world: World, item: Any) -> bool:
+    return isinstance(item, np.ndarray | world.xp.ndarray)
+
+
+def _block(world: World, item: Any, name: str) -> Block:
+    if isinstance(item, Field):
+        return block_of(item)
+    if not isinstance(item, Shard):
+        item = item if item.ndim else item.reshape(1)
+        item = Shard(item, [0] * item.ndim, item.shape)
+    if item.values.dtype.char not in "?bhilqBHILQefdFD":
+        raise InputError(f"the state {name!r} is an array of {item.values.dtype}; a checkpoint takes arrays of numbers")
+    from_host = np.asarray if isinstance(item.values, np.ndarray) else world.xp.asarray
+    block = Block(tuple(map(int, item.shape)), tuple(map(int, item.start)), item.values, world.to_host, from_host)
+    if not all(0 <= lo <= hi <= n for (lo, hi), n in zip(block.box, block.shape, strict=True)):
+        raise InputError(f"the shard {name!r} covers {block.box}, which is outside its shape {block.shape}")
+    return block
+
+
+def flatten(world: World, state: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, Block], dict[str, Any]]:
+    """What this rank writes of each array, and the encoded small values, by their paths. Collective."""
+    blocks: dict[str, Block] = {}
+    small: dict[str, Any] = {}
+    for key, item in state.items():
+        if not isinstance(key, str) or "/" in key or key in ("", "."):
+            raise InputError(f"a state's names are text without a slash, which {key!r} is not")
+        name = prefix + key
+        if hasattr(item, "checkpoint"):
+            inner_blocks, inner_small = flatten(world, item.checkpoint(), f"{name}/")
+            blocks |= inner_blocks
+            small |= inner_small
+        elif isinstance(item, Field | Shard):
+            blocks[name] = _block(world, item, name)
+        elif _is_array(world, item):
+            whole = _block(world, item, name)
+            blocks[name] = whole._replace(values=whole.values[:0]) if world.rank else whole
+        else:
+            small[name] = values.encode(item, name)
+    return blocks, small
+
+
+class Saved:
+    """A checkpoint, or one object's part of it, as `restore(saved)` sees it. Reading arrays is collective."""
+
+    def __init__(self, world: World, checkpoint: Checkpoint, prefix: str = "") -> None:
+        self._world, self._checkpoint, self._prefix = world, checkpoint, prefix
+
+    def __getitem__(self, name: str) -> Any:
+        """A small value, or a whole array in NumPy on every rank."""
+        if (path := self._prefix + name) in self._checkpoint.small:
+            return values.decode(self._checkpoint.small[path])
+        whole = np.empty(*self._checkpoint.layout(path))
+        self.fill(name, whole)
+        return whole
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """An array's global shape."""
+        return self._checkpoint.layout(self._prefix + name)[0]
+
+    def fill(self, name: str, target: Any) -> None:
+        """Read an array into a Field, a Shard, or an array that every rank holds whole."""
+        block = _block(self._world, target, name)
+        self._checkpoint.read(self._prefix + name, block, replicated=_is_array(self._world, target))
+
+
+def restore(world: World, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
+    """Arrays and objects in place, and small values into `state`. Collective."""
+    saved, plain = Saved(world, checkpoint), []
+    for name, item in state.items():
+        if hasattr(item, "checkpoint"):
+            item.restore(Saved(world, checkpoint, f"{name}/"))
+        elif isinstance(item, Field | Shard) or _is_array(world, item):
+            saved.fill(name, item)
+        else:
+            plain.append(name)
+    added = [name for name in (*checkpoint.small, *checkpoint.arrays) if "/" not in name and name not in state]
+    state.update({name: saved[name] for name in plain + added})

@@ -1,0 +1,93 @@
+"""How the ranks agree, between steps, to write a checkpoint or to stop."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import hpcpar
+from hpcpar.comm import library
+from hpcpar.comm.world import World
+from hpcpar.run import signals
+from hpcpar.run.writer import Writer
+
+_LONG_STEP = 0.02
+"""After steps longer than this, the vote is counted at once."""
+
+_abandoned: list[Any] = []
+"""MPI cannot cancel a reduction, so its request keeps the buffers alive until it completes."""
+
+
+class Outcome(NamedTuple):
+    """The greatest of the ranks' answers."""
+
+    signal: int
+    write_failed: int
+    out_of_time: int
+    checkpoint_due: int
+    count_at_once: int
+
+
+def deadline(max_wall: float | None) -> float:
+    """The time, by `time.time`, when the process should be gone, with some of it kept for exiting."""
+    started = hpcpar._STARTED
+    end = library.number_from(os.environ, ("SLURM_JOB_END_TIME",)) or math.inf
+    end = min(end, started + (max_wall or math.inf))
+    return end - min(10.0, 0.05 * max(end - started, 0))
+
+
+class Vote:
+    """A reduction that travels during the next step, so that short steps wait for nobody. Only rank 0 reads a clock."""
+
+    def __init__(self, world: World, writer: Writer, deadline: float, interval: float) -> None:
+        self._world, self._writer, self._deadline, self._interval = world, writer, deadline, interval
+        self._mine, self._all = np.zeros((2, len(Outcome._fields)), np.int64)
+        self._request: Any = None
+        self._max = library.mpi().MAX
+        self._at_once = True
+        self._checkpointed = time.monotonic()
+        self._stepped: float | None = None  # the first step is not timed: it compiles
+        self._step = 0.0
+
+    def after_step(self) -> Outcome | None:
+        """The outcome of this step's vote or the last one's, the same on all ranks. Collective."""
+        outcome = self._count()
+        if outcome is None or not any(outcome[:-1]):
+            self._cast()
+            if self._at_once:
+                outcome = self._count()
+        return outcome if outcome and any(outcome[:-1]) else None
+
+    def _cast(self) -> None:
+        late = due = slow = False
+        if self._world.rank == 0:
+            now = time.monotonic()
+            self._step = max(0.99 * self._step, now - (self._stepped or now))
+            slow, self._stepped = self._stepped is None or self._step > _LONG_STEP, now
+            due = now - self._checkpointed >= self._interval
+            # Two more steps may pass, and a write under way must end before the last one starts.
+            late = time.time() + 2 * self._step + 3 * self._writer.seconds >= self._deadline
+        self._mine[:] = signals.received, self._writer.has_failed, late, due, slow
+        self._request = self._world._channel.Iallreduce(self._mine, self._all, self._max)
+
+    def _count(self) -> Outcome | None:
+        if self._request is None:
+            return None
+        self._world.comm.collectively("End of step", self._request.Wait)
+        self._request, outcome = None, Outcome(*self._all.tolist())
+        self._at_once = bool(outcome.count_at_once)
+        return outcome
+
+    def checkpointed(self) -> None:
+        """Start the next interval."""
+        self._checkpointed = self._stepped = time.monotonic()
+
+    def close(self) -> None:
+        """Abandon the vote under way. Not collective: this rank may be failing."""
+        if self._request is not None:
+            _abandoned[:] = [request for request in (*_abandoned, self._request) if not request.Test()]
+            self._request = None

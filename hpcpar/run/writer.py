@@ -1,0 +1,86 @@
+"""Write a Run's checkpoints, behind the computation where MPI allows it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcpar.comm.library import mpi
+from hpcpar.comm.world import World
+from hpcpar.io import hdf5
+from hpcpar.io.hdf5 import Block
+from hpcpar.io.together import together
+from hpcpar.run import checkpoint
+from hpcpar.run.folder import Folder
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_SLOW_DISK = 50e6
+"""Bytes a second, assumed until a write has been timed."""
+
+
+class Writer:
+    """Holds at most one write under way, and one copy of this rank's state for it."""
+
+    def __init__(self, world: World, folder: Folder, blocks: Mapping[str, Block]) -> None:
+        self._world, self._folder = world, folder
+        self._copies: dict[str, NDArray[Any]] = {}
+        self._pending: Future[None] | None = None
+        self._timed: float | None = None
+        self._guess = 0.5 + sum(math.prod(b.shape) * b.values.dtype.itemsize for b in blocks.values()) / _SLOW_DISK
+        self._threaded = world.min(mpi().Query_thread()) == mpi().THREAD_MULTIPLE
+
+    @property
+    def seconds(self) -> float:
+        """How long a write may take."""
+        return self._timed or self._guess
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether `wait` would raise, as far as this rank knows yet."""
+        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+
+    def write(self, blocks: Mapping[str, Block], header: dict[str, Any], *, behind: bool) -> None:
+        """Write a checkpoint, or with `behind` start to. Collective."""
+        self.wait()
+        if not (behind and self._threaded):
+            return self._write(self._world.comm, blocks, header)
+        # The copies are kept for next time, since fresh pages cost more than copying does.
+        self._copies = {name: self._copy(self._copies.pop(name, None), block) for name, block in blocks.items()}
+        frozen = {name: Block(block.shape, block.start, self._copies[name]) for name, block in blocks.items()}
+        self._pending = hdf5.in_background(self._write, self._world._background, frozen, header)
+
+    def wait(self) -> None:
+        """Finish the write under way, and raise its error if it has one. Collective."""
+        if pending := self._pending:
+            self._pending = None
+            self._world.comm.collectively("Checkpoint", pending.result)
+
+    def release(self) -> None:
+        """Let the write under way end, and free the copy."""
+        hdf5.settle()
+        self._copies = {}
+
+    @staticmethod
+    def _copy(copy: NDArray[Any] | None, block: Block) -> NDArray[Any]:
+        values = block.values
+        if copy is None or (copy.shape, copy.dtype) != (values.shape, values.dtype):
+            copy = np.empty(values.shape, values.dtype)
+        for slab in hdf5.slabs(values.shape, values.dtype.itemsize):
+            copy[slab] = block.to_host(values[slab])
+        return copy
+
+    def _write(self, comm: Intracomm, blocks: Mapping[str, Block], header: dict[str, Any]) -> None:
+        begun = time.monotonic()
+        checkpoint.write(comm, self._folder.file(header["step"]), blocks, header)
+        with together(comm, f"remove old checkpoints from {self._folder.path}"):
+            if comm.rank == 0:
+                self._folder.prune()
+        self._timed = max(self._timed or 0, time.monotonic() - begun)

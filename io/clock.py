@@ -1,0 +1,46 @@
+"""Where this rank's time goes. It lives at the bottom so that every layer can report to it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+Event = tuple[str, str, float, float]
+"""A kind, a name, and the start and length in seconds."""
+
+MOST_EVENTS = 200_000
+
+seconds: defaultdict[str, float] = defaultdict(float)
+"""The main thread's time so far, by kind. Within nested spans, the outermost counts."""
+events: list[Event] | None = None
+"""Every span, while a profile is being taken. Spans on hot paths are not even opened otherwise."""
+
+_depth = 0
+
+
+@contextlib.contextmanager
+def span(kind: str, name: str) -> Iterator[None]:
+    """Count a block, or a function that this decorates, as "file", "wait" or "compute"."""
+    global _depth
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    begun = time.perf_counter()
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+        length = time.perf_counter() - begun
+        if not _depth:
+            seconds[kind] += length
+        if events is not None and len(events) < MOST_EVENTS:
+            events.append((kind, name, begun, length))
+
+
+def working_time() -> float:
+    """A clock that stands still while files are read or written."""
+    return time.perf_counter() - seconds["file"]
