@@ -24,7 +24,7 @@ def scale(i: int, j: int, k: int, v: Any, u: Any) -> None:
     v[i, j, k] = 0.999 * u[i, j, k]
 
 
-def _noise(grid: hp.Grid, dtype: type) -> hp.Field:
+def noise(grid: hp.Grid, dtype: type) -> hp.Field:
     field, rng = grid.field(dtype), np.random.default_rng(grid.world.rank)
     for plane in field.data:
         plane[...] = 1 + rng.random(plane.shape)
@@ -33,7 +33,7 @@ def _noise(grid: hp.Grid, dtype: type) -> hp.Field:
 
 def time_heat(world: hp.World) -> dict[str, float]:
     grid = hp.Grid(world, (256, 256, 256))
-    u, v = _noise(grid, np.float32), _noise(grid, np.float32)
+    u, v = noise(grid, np.float32), noise(grid, np.float32)
 
     def step() -> None:
         grid.apply(diffuse, v, u, 0.1, exchange=[u])
@@ -90,7 +90,7 @@ def _by_hand(grid: hp.Grid, array: np.ndarray, persistent: bool) -> Callable[[],
 
 def time_halo(world: hp.World, n: int) -> dict[str, float]:
     grid = hp.Grid(world, (n, n, n), periodic=True)
-    u = _noise(grid, np.float64)
+    u = noise(grid, np.float64)
     theirs = u.data.copy()
     works = {"ours": lambda: grid.exchange(u), "blocking": _by_hand(grid, theirs, False)}
     times = best(world, works | {"persistent": _by_hand(grid, theirs, True)}, 100)
@@ -129,7 +129,7 @@ def weigh_heat(world: hp.World, folder: str) -> float:
     peaks = []
     for n in (16, 384):
         grid = hp.Grid(world, (n, n, n), periodic=True)
-        u, v = _noise(grid, np.float64), grid.field()
+        u, v = noise(grid, np.float64), grid.field()
         for a, b in itertools.permutations((u, v)):
             grid.apply(diffuse, a, b, 0.1, exchange=[b])
         u.sum()

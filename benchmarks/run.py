@@ -2,10 +2,11 @@
 
 import sys
 
+import checkpoints
 import layer
 import shallow_water
 
-BENCHMARKS = layer.BENCHMARKS | shallow_water.BENCHMARKS
+BENCHMARKS = layer.BENCHMARKS | checkpoints.BENCHMARKS | shallow_water.BENCHMARKS
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -35,10 +36,7 @@ def test_the_documented_checksums():
         for name, about in json.loads(file["header"][()])["arrays"].items():
             array = file["state"][name][...]
             words = array.view(f"<u{min(4, array.itemsize)}")
-            terms = (
-                int(word) * np.prod([weight(*p) for p in enumerate(at)], dtype=object)
-                for at, word in np.ndenumerate(words)
-            )
+            terms = (int(word) * math.prod(weight(*p) for p in enumerate(at)) for at, word in np.ndenumerate(words))
             assert sum(terms) % 2**64 == about["checksum"]
 
 

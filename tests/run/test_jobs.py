@@ -88,6 +88,7 @@ def test_a_tsunami_requeued_twice(tmp_path, library, written):
         until(lambda before=newest(): newest() != before, job.log)  # noqa: B008
         run(0, "scancel", "--signal=USR1", job.id)
         until(lambda n=restart: job.has("JobState=PENDING", f"Restarts={n}"), job.log)
+        time.sleep(3)  # a node refuses a restart within the second in which it revoked the job
         run(0, "scontrol", "update", f"jobid={job.id}", "StartTime=now")
     until(lambda: job.has("JobState=COMPLETED", "ExitCode=0:0"), job.log)
 
