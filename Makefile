@@ -4,7 +4,7 @@ RANKS ?= 2
 LINUX := $(filter Linux,$(shell uname))
 comma := ,
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint benchmarks validation
 
 demo: .venv-demo/ready
 	.venv-demo/bin/mpiexec -n $(RANKS) .venv-demo/bin/hpcpar demo --out out/demo --overwrite
@@ -20,6 +20,9 @@ lint: .venv/ready
 
 benchmarks: .venv/ready .venv-peers/ready
 	.venv/bin/python benchmarks/run.py $(ONLY)
+
+validation: .venv/ready
+	.venv/bin/python validation/run.py
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -95,7 +95,8 @@ def identity(comm: Intracomm, case: Section, exclude: Any) -> Any:
 
 
 def _explain(problem: Any) -> str:
-    key = "".join(f" number {part + 1}" if isinstance(part, int) else f".{part}" for part in problem["loc"])[1:]
+    parts = [part for part in problem["loc"] if part not in (0, "value")]
+    key = "".join(f" number {part + 1}" if isinstance(part, int) else f".{part}" for part in parts)[1:]
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] == "value_error":

@@ -1,27 +1,33 @@
-"""ESRI ASCII grids: a header of keywords and values, then the rows from north to south."""
+"""ESRI ASCII grids and GeoClaw's topo types 2 and 3: a short header, then the rows from north to south."""
 
 from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcpar.io.errors import InputError
 from hpcpar.io.raster import Raster
-from hpcpar.io.text import is_number, open_text
+from hpcpar.io.text import LONGEST_LINE, is_number, open_text, with_exponents
 
-_KEYS = ("ncols", "nrows", "xllcorner", "xllcenter", "yllcorner", "yllcenter", "cellsize", "dx", "dy", "nodata_value")
+_KEYS = {key: key for key in ("ncols", "nrows", "xllcorner", "yllcorner", "cellsize", "dx", "dy", "nodata_value")}
+_KEYS |= {"mx": "ncols", "my": "nrows", "nodata": "nodata_value", "nodataval": "nodata_value"}
+_KEYS |= {f"{axis}{name}": f"{axis}llcenter" for axis in "xy" for name in ("llcenter", "llcentre", "lower", "ll")}
+_UNLABELED = ("ncols", "nrows", "xllcenter", "yllcenter", "cellsize", "nodata_value")
 _HEADER_LINES = 100
 _CHUNK = 1 << 20
-_SEPARATORS = str.maketrans(",;", "  ")
+_SEPARATORS = str.maketrans(',;"', "   ")
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
+    """How values lie in a text file."""
+
     rows: int
     columns: int
     nodata: float
@@ -40,7 +46,7 @@ def open(path: Path) -> Raster:
         return key, header[key]
 
     columns, rows = need("ncols")[1], need("nrows")[1]
-    dx, dy = need("cellsize", "dx")[1], need("cellsize", "dy")[1]
+    dx, dy = need("cellsize", "dx")[1], need("dy", "cellsize")[1]
     if min(columns, rows) < 1 or columns % 1 or rows % 1 or min(dx, dy) <= 0:
         raise InputError(f"{path}: ncols and nrows must be whole and positive, and the cell size positive")
     if 2 * columns * rows > (size := path.stat().st_size):
@@ -50,25 +56,51 @@ def open(path: Path) -> Raster:
         key, origin = need(f"{axis}llcorner", f"{axis}llcenter")
         return origin + step * (np.arange(count) + 0.5 * key.endswith("corner"))
 
-    layout = _Layout(int(rows), int(columns), header.get("nodata_value", math.nan), header_lines)
-    read = functools.partial(_read, path, layout)
-    return Raster(path, centers("x", columns, dx), centers("y", rows, dy), (dx, dy), read)
+    layout = Layout(int(rows), int(columns), header.get("nodata_value", math.nan), header_lines)
+    read = functools.partial(read_values, path, layout)
+    return Raster(path, centers("x", columns, dx), centers("y", rows, dy), read, (dx, dy), **_projection(path))
+
+
+def _projection(path: Path) -> dict[str, Any]:
+    """What the .prj file beside a grid says."""
+    if not (beside := path.with_suffix(".prj")).is_file():
+        return {}
+    with open_text(beside) as file:
+        text = file.read(LONGEST_LINE).strip()
+    if not text.startswith(("GEOG", "PROJ")):
+        return {}
+    if re.search(r'UNIT\["[^"]*(foot|feet)', text, re.IGNORECASE):
+        raise InputError(f"{beside} says that {path.name} is in feet; reproject it to meters, as with gdalwarp")
+    return {"degrees": text.startswith("GEOG"), "crs": text}
+
+
+def has_header(path: Path) -> bool:
+    """Whether a text file begins as such a grid does."""
+    with open_text(path) as file:
+        return bool(_header(path, file)[0])
 
 
 def _header(path: Path, file: TextIO) -> tuple[dict[str, float], int]:
     """The header's values, and the number of lines before the data. Titles and empty lines are passed over."""
     header: dict[str, float] = {}
+    bare: list[tuple[int, list[str]]] = []
     for number in range(_HEADER_LINES):
-        line = file.readline(1000)
-        words = line.translate(_SEPARATORS).replace('"', " ").lower().split()
-        if words and words[0] in _KEYS:
-            if len(words) != 2 or not is_number(words[1]):
+        line = file.readline(LONGEST_LINE)
+        words = with_exponents(line).translate(_SEPARATORS).replace("=", " ").lower().split()
+        values = [float(word) for word in words if is_number(word)]
+        key = next((_KEYS[word] for word in words[:3] if word in _KEYS), None)
+        if key and values and (words[0] in _KEYS or is_number(words[0])):  # GeoClaw puts the value first
+            if len(values) > 1 + (key in ("cellsize", "dx") and not re.search(r"\d,\d", line)):
                 raise InputError(
-                    f"{path}, line {number + 1}: {words[0]} needs one number, with a decimal point: {line.strip()!r}"
+                    f"{path}, line {number + 1}: {key} needs one number, with a decimal point: {line.strip()!r}"
                 )
-            header[words[0]] = float(words[1])
+            header |= dict(zip((key, "dy"), values, strict=False))
         elif header and words and not words[0].startswith("#"):
             return header, number
+        elif words and is_number(words[0]):
+            bare.append((number, words))
+    if not header and len(bare) > 6 and all(len(words) == 1 for _, words in bare[:6]):
+        return {key: float(words[0]) for key, (_, words) in zip(_UNLABELED, bare, strict=False)}, bare[5][0] + 1
     return header, _HEADER_LINES
 
 
@@ -76,14 +108,14 @@ def _words(file: TextIO) -> Iterator[tuple[str, list[str]]]:
     """The rest of the file in pieces that end between words, each with its words."""
     rest = ""
     while chunk := file.read(_CHUNK):
-        text = rest + chunk.translate(_SEPARATORS)
+        text = with_exponents(rest + chunk.translate(_SEPARATORS))
         words = text.split()
         rest = words.pop() if words and not text[-1].isspace() and len(words[-1]) < _CHUNK else ""
         yield text, words
     yield rest, rest.split()
 
 
-def _read(path: Path, layout: _Layout, rows: slice, columns: slice) -> NDArray[np.float64]:
+def read_values(path: Path, layout: Layout, rows: slice, columns: slice) -> NDArray[np.float64]:
     """Stream through the file, counting all values but converting and keeping only those in the window."""
     width, expected = layout.columns, layout.rows * layout.columns
     first, last = (layout.rows - rows.stop) * width, (layout.rows - rows.start) * width
@@ -91,7 +123,7 @@ def _read(path: Path, layout: _Layout, rows: slice, columns: slice) -> NDArray[n
     seen, kept, line = 0, 0, layout.header_lines + 1
     with open_text(path) as file:
         for _ in range(layout.header_lines):
-            file.readline(1000)
+            file.readline(LONGEST_LINE)
         for text, words in _words(file):
             index = np.arange(max(first, seen), min(last, seen + len(words)))
             wanted = index[(index % width >= columns.start) & (index % width < columns.stop)] - seen
@@ -105,7 +137,7 @@ def _read(path: Path, layout: _Layout, rows: slice, columns: slice) -> NDArray[n
             seen, kept, line = seen + len(words), kept + len(wanted), line + text.count("\n")
     if seen != expected:
         cause = "it is cut short" if seen < expected else "is the header wrong, or are decimals written with commas?"
-        raise InputError(f"{path} holds {seen:,} values, but ncols x nrows is {expected:,}: {cause}")
+        raise InputError(f"{path} holds {seen:,} values, but its header promises {expected:,}: {cause}")
     window[np.isclose(window, layout.nodata, rtol=1e-7, atol=0) | np.isinf(window)] = np.nan
     return window.reshape(rows.stop - rows.start, -1)[::-1]
 

@@ -1,15 +1,96 @@
-"""NetCDF-4, which is HDF5 whose datasets have dimension scales."""
+"""NetCDF: grids are read through the netCDF4 library, and written as HDF5 with dimension scales."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcpar.io.errors import InputError, missing_extra
+from hpcpar.io.raster import Raster, Values, arrange
+from hpcpar.io.units import meters_in
+
 Attributes = Mapping[str, Any]
+
+_USUAL = ("elevation", "z", "band1", "bed", "topo", "topography", "bathymetry", "altitude", "height", "depth")
+_LONGEST_SIDE = 10**7
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import netCDF4
+    except ImportError:
+        raise missing_extra("Support for reading NetCDF", "all") from None
+    try:
+        with netCDF4.Dataset(path.absolute()) as file:
+            yield file
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"cannot read {path} as NetCDF; is it cut short? {error}") from error
+
+
+def _said(item: Any, *attributes: str) -> str:
+    return " ".join(str(getattr(item, name, "")) for name in attributes).strip().lower()
+
+
+def open(path: Path, variable: str | None = None) -> Raster:
+    """A two-dimensional variable, unpacked and masked by the CF conventions. Axes of length 1 are passed over."""
+    with _opened(path) as file:
+        # The library reads zeros beyond the end of a classic file.
+        if file.data_model.startswith("NETCDF3") and path.stat().st_size < sum(
+            v.size * v.dtype.itemsize for v in file.variables.values()
+        ):
+            raise InputError(f"{path} is cut short")
+        data = _choose(path, file, variable)
+        name, long = data.name, [n > 1 for n in data.shape]
+        first, second = (_coordinate(path, file, d) for d, keep in zip(data.dimensions, long, strict=True) if keep)
+        turned = bool(re.search(r"\b(lon\w*|x|easting)\b|degrees?_?e", _said(first, "name", "axis", "units")))
+        across, up = (first, second) if turned else (second, first)
+        x, y = (np.ma.filled(axis[:].astype(float), np.nan) * meters_in(_said(axis, "units")) for axis in (across, up))
+        about = _said(across, "name", "units", "standard_name")
+        degrees = (
+            True if re.search("lon|degree", about) else False if re.search(r"\b(k?m|met\w+)\b|project", about) else None
+        )
+        positive = _said(data, "positive") or ("unclear" if "depth" in _said(data, "name", "standard_name") else None)
+        mapping = file.variables.get(getattr(data, "grid_mapping", ""))
+        crs = getattr(mapping, "crs_wkt", None) or getattr(mapping, "spatial_ref", None)
+        unit = meters_in(_said(data, "units"))
+
+    def read(rows: slice, columns: slice) -> Values:
+        window = iter((columns, rows) if turned else (rows, columns))
+        with _opened(path) as file:
+            values = file[name][tuple(next(window) if keep else 0 for keep in long)]
+        values = np.ma.filled(values.astype(float), np.nan) * unit
+        return np.asarray(values.T if turned else values)
+
+    return arrange(path, x, y, read, degrees=degrees, positive=positive, crs=crs)
+
+
+def _choose(path: Path, file: Any, variable: str | None) -> Any:
+    grids = {
+        n: v for n, v in file.variables.items() if sum(size > 1 for size in v.shape) == 2 and not n.endswith("_bnds")
+    }
+    usual = [name for name in grids if name.lower() in _USUAL]
+    choices = [name for name in grids if name == variable] if variable else usual or list(grids)
+    if len(choices) != 1:
+        raise InputError(f"{path} has the grids {', '.join(grids) or '(none)'}; name one with the key `variable`")
+    return grids[choices[0]]
+
+
+def _coordinate(path: Path, file: Any, dimension: str) -> Any:
+    along = [v for v in file.variables.values() if v.dimensions == (dimension,)]
+    found = [v for v in along if v.name == dimension] or along
+    if len(found) != 1 or found[0].size > _LONGEST_SIDE:
+        raise InputError(
+            f"{path} has no coordinates for {dimension!r}, or over {_LONGEST_SIDE:,}; a rectilinear grid is needed"
+        )
+    return found[0]
 
 
 def describe(

@@ -1,11 +1,14 @@
-"""How many threads a rank may use."""
+"""How many threads, and how much memory, a rank may use."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import resource
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from pathlib import Path
 
 from hpcpar.comm.library import number_from
 
@@ -13,6 +16,17 @@ from hpcpar.comm.library import number_from
 def allowed() -> frozenset[int]:
     """The cores that this process may run on."""
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def memory_share(ranks_on_node: int) -> int:
+    """Bytes: the node's memory, or the job's limit there, divided among its ranks; or this process's own limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip())
+        files = [file for folder in (group, *group.parents) if (file := folder / "memory.max").exists()]
+        limits += [int(text) for file in files if (text := file.read_text().strip()).isdecimal()]
+    share, own = min(limits) // ranks_on_node, resource.getrlimit(resource.RLIMIT_AS)[0]
+    return share if own == resource.RLIM_INFINITY else min(share, own)
 
 
 def fair_share(mine: frozenset[int], node: Sequence[frozenset[int]], environment: Mapping[str, str]) -> int:

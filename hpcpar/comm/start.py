@@ -75,7 +75,7 @@ def _choose(comm: Intracomm, device: str, gpu: Device | InputError | None, threa
             return gpu
         if device == "gpu":
             raise InputError(comm.bcast(f"rank {comm.rank} cannot use a GPU: {gpu}", root=without))
-    return Cpu(threads or cores.fair_share(cores.allowed(), neighbors, os.environ))
+    return Cpu(threads or cores.fair_share(cores.allowed(), neighbors, os.environ), cores.memory_share(len(neighbors)))
 
 
 def _limit_blas(threads: int) -> None:

@@ -26,13 +26,15 @@ class World:
     """The ranks that work on one problem; made by `hp.init`. All methods but `print` are collective.
 
     `rank` and `size` are as in MPI, `comm` is an mpi4py communicator, `device` is "cpu" or "gpu",
-    `xp` is NumPy or CuPy to match, and `threads` is the number that this rank's kernels run on.
+    `xp` is NumPy or CuPy to match, `threads` is the number that this rank's kernels run on, and `memory` is
+    the bytes on its device that it can count on.
     """
 
     def __init__(self, comm: WatchedComm, backend: Device) -> None:
         self.comm = comm
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self.device, self.xp, self.threads = backend.name, backend.xp, backend.threads
+        self.memory = backend.memory
         self._backend = backend
         self._channel = comm.Dup()  # the library's own messages, which must never match the user's
         self._parts: dict[tuple[int, ...], World] = {}

@@ -67,6 +67,8 @@ class Device(ABC):
     xp: Any
     """NumPy or CuPy."""
     threads: int = 1
+    memory: int
+    """The bytes that this rank can count on."""
 
     @abstractmethod
     def describe(self) -> str:

@@ -67,8 +67,8 @@ class Cpu(Device):
     name = "cpu"
     xp = np
 
-    def __init__(self, threads: int = 1) -> None:
-        self.threads = threads
+    def __init__(self, threads: int = 1, memory: int = 0) -> None:
+        self.threads, self.memory = threads, memory
         self._lines = itertools.cycle(range(0, 7 * 64 * 64, 7 * 64))
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:

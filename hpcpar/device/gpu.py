@@ -33,6 +33,7 @@ class Gpu(Device):
         self.index = index
         cupy.cuda.Device(index).use()
         cuda.select(index)
+        self.memory = int(cupy.cuda.runtime.getDeviceProperties(index)["totalGlobalMem"])
         # Packing a thin halo cannot fill a GPU, and is not meant to.
         warnings.filterwarnings("ignore", message=r".*Grid size \d+ will likely result in GPU under-utilization")
 

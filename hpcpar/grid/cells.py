@@ -8,6 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hpcpar.comm.transport import Plan
 from hpcpar.device.base import Box
 
@@ -16,10 +19,13 @@ if TYPE_CHECKING:
 
 _CELLS_BETWEEN_POLLS = 1 << 17
 _MOST_POLLS = 4
+_GRAIN = 8
+_BAND = 3
+"""Grains in the height of a box: fused kernels compute a rim around each box again."""
 
 
 class Cells:
-    """Some of a rank's cells, for `Grid.apply(..., where=)`; made by `Grid.cells` and `Grid.edge`."""
+    """Some of a rank's cells, for `Grid.apply(..., where=)`; made by `Grid.cells`, `near` and `edge`."""
 
     def __init__(self, grid: Grid, boxes: Sequence[Box], margin: int) -> None:
         self.boxes = [box for box in boxes if all(lo < hi for lo, hi in box)]
@@ -58,6 +64,38 @@ class Cells:
         polls = min(_MOST_POLLS, 1 + cells // (_CELLS_BETWEEN_POLLS * self._device.threads)) if rest else 1
         stages = [[part for box in inner if (part := _slice(box, n, polls))] for n in range(polls)]
         return [self._device.tile(stage) for stage in stages if stage], [self._device.tile(rest)] if rest else []
+
+
+def boxes_near(mask: NDArray[np.bool_], shared: Sequence[tuple[bool, bool]], *, as_one: bool) -> list[Box]:
+    """Disjoint boxes that hold all cells within `_GRAIN` of the mask, or of the `shared` (low, high) sides."""
+    shape, grains = mask.shape, mask
+    for axis in range(mask.ndim):  # to grains of 8^n cells, and then one grain wider
+        lines = np.moveaxis(grains, axis, 0)
+        coarse = np.zeros((-(-len(lines) // _GRAIN) + 2, *lines.shape[1:]), bool)
+        for offset in range(min(_GRAIN, len(lines))):
+            coarse[1 : 1 + len(lines[offset::_GRAIN])] |= lines[offset::_GRAIN]
+        grains = np.moveaxis(coarse[:-2] | coarse[1:-1] | coarse[2:], 0, axis)
+    for axis, (low, high) in enumerate(shared):
+        lines = np.moveaxis(grains, axis, 0)
+        lines[:1] |= low
+        lines[max(shape[axis] - _GRAIN, 0) // _GRAIN :] |= high
+    if not grains.any():
+        return []
+    spans: list[list[tuple[int, int]]] = []
+    if as_one or mask.ndim != 2:
+        spans.append([(int(index.min()), int(index.max()) + 1) for index in np.nonzero(grains)])
+    else:
+        above: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        for top in range(0, len(grains), _BAND):
+            edges = np.flatnonzero(np.diff(grains[top : top + _BAND].any(axis=0), prepend=False, append=False)).tolist()
+            runs = list(zip(edges[::2], edges[1::2], strict=True))
+            spans += (fresh := {run: [(top, top), run] for run in runs if run not in above}).values()
+            above = {run: above.get(run) or fresh[run] for run in runs}
+            for span in above.values():  # a run that repeats the band before lengthens its box
+                span[0] = (span[0][0], top + _BAND)
+    return [
+        tuple((lo * _GRAIN, min(hi * _GRAIN, n)) for (lo, hi), n in zip(span, shape, strict=True)) for span in spans
+    ]
 
 
 def _out_of_reach(plan: Plan, padded: Sequence[int], halo: int) -> Box:

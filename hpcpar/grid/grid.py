@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Sequence
@@ -14,11 +15,11 @@ from hpcpar.comm.transport import Transfer, transfer
 from hpcpar.comm.world import World
 from hpcpar.device.base import Array
 from hpcpar.device.kernel import Kernel
-from hpcpar.grid import boundary, fusion
+from hpcpar.grid import balance, boundary, fusion
 from hpcpar.grid.arguments import prepare
-from hpcpar.grid.cells import Cells
+from hpcpar.grid.cells import Cells, boxes_near
 from hpcpar.grid.field import Field
-from hpcpar.grid.layout import decompose
+from hpcpar.grid.layout import Layout, decompose
 from hpcpar.grid.plans import halo_plan
 from hpcpar.io import clock
 from hpcpar.io.errors import InputError
@@ -69,7 +70,10 @@ class Grid:
         if not all(lo < hi and math.isfinite(hi - lo) for lo, hi in self.extent):
             raise InputError(f"extent must be a finite (lo, hi) with lo < hi for each axis, not {self.extent}")
 
-        self._layout = decompose(self.shape, world.size, self.halo, self.periodic, fixed)
+        self._adopt(decompose(self.shape, world.size, self.halo, self.periodic, fixed))
+
+    def _adopt(self, layout: Layout) -> None:
+        self._layout, world = layout, self.world
         box = self._layout.box(world.rank)
         self.ranks = self._layout.ranks
         self.slices = tuple(slice(lo, hi) for lo, hi in box)
@@ -84,6 +88,13 @@ class Grid:
 
     def __repr__(self) -> str:
         return f"Grid({self.shape}, halo={self.halo}, periodic={self.periodic}, ranks={self.ranks})"
+
+    def balanced(self, work: Field) -> Grid:
+        """The same cells, cut by planes so that the ranks' sums of `work` are as equal as may be. Collective."""
+        self._check(work)
+        grid = copy.copy(self)
+        grid._adopt(balance.balanced_layout(work))
+        return grid
 
     def coords(self) -> tuple[Array, ...]:
         """The centers of the owned cells: a float64 array for each axis, shaped to broadcast against the others."""
@@ -206,6 +217,20 @@ class Grid:
         if not 0 <= grow <= self.halo:
             raise InputError(f"grow must be from 0 to the halo's width, {self.halo}, not {grow}")
         return Cells(self, [tuple((lo - grow, hi + grow) for lo, hi in self._box)], self.halo - grow)
+
+    def near(self, mask: Array) -> Cells:
+        """At least the owned cells within 8 cells of where `mask`, of the owned shape, is true, or of another rank.
+
+        It is for skipping cells where a kernel would change nothing, and comes in boxes large enough to be fast.
+        """
+        if mask.shape != tuple(hi - lo for lo, hi in self._box):
+            raise InputError(f"the mask must have the shape of the owned cells, not {mask.shape}")
+        shared = [
+            (wraps or owned.start > 0, wraps or owned.stop < n)
+            for owned, n, wraps in zip(self.slices, self.shape, self.periodic, strict=True)
+        ]
+        boxes = boxes_near(self.world.to_host(mask), shared, as_one=self.world.device == "gpu")
+        return Cells(self, [tuple((lo + self.halo, hi + self.halo) for lo, hi in box) for box in boxes], self.halo)
 
     def edge(self, axis: int, side: str | int) -> Cells:
         """This rank's halo cells beyond an edge, corners included, for boundary conditions written as kernels."""

@@ -71,6 +71,20 @@ def decompose(
     return Layout(tuple(tuple(n * b // p for b in range(p + 1)) for n, p in zip(shape, best, strict=True)))
 
 
+def by_weight(weights: Sequence[Sequence[int]], size: int, halo: int) -> Iterator[Layout]:
+    """Each way to cut the grid so that its slabs along every axis weigh alike, given the weight of each plane."""
+    least = max(halo, 1)
+    for blocks in _factorings(size, [max(1, len(planes) // least) for planes in weights], [0] * len(weights)):
+        cuts = []
+        for planes, count in zip(weights, blocks, strict=True):
+            below, edges = list(itertools.accumulate(planes, initial=0)), [0]
+            for n in range(1, count):
+                ideal = bisect.bisect_left(below, below[-1] * n / count)
+                edges.append(min(max(ideal, edges[-1] + least), len(planes) - (count - n) * least))
+            cuts.append((*edges, len(planes)))
+        yield Layout(tuple(cuts))
+
+
 def _factorings(size: int, most: Sequence[int], fixed: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """The ways to write `size` as a product with one bounded factor for each axis."""
     if len(most) == 1:

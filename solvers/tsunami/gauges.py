@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 import hpcpar as hp
 from hpcpar.io.together import replacing
 from hpcpar.solvers.tsunami.case import Gauge
+from hpcpar.solvers.tsunami.domain import Domain
 from hpcpar.solvers.tsunami.water import Water
 
 _STEPS_HELD = 256
-MOST_VALUES = 10**8
-"""The limit on rows times columns at a fixed `gauge_interval`."""
 
 
 class Gauges:
@@ -31,7 +30,7 @@ class Gauges:
         self.names = [gauge.name for gauge in gauges]
         self.rows: NDArray[np.float64] = np.empty((0, 1 + len(gauges)))
         self._water, self._interval, grid = water, interval, water.grid
-        stencils = [_stencil(grid, gauge) for gauge in gauges]
+        stencils = [_stencil(water.domain, gauge) for gauge in gauges]
         cells = np.array([cells for cells, _ in stencils], int).reshape(-1, 2)
         self._weights = np.array([weights for _, weights in stencils]).reshape(-1, 4)
         starts, stops = zip(*((owned.start, owned.stop) for owned in grid.slices), strict=True)
@@ -112,16 +111,10 @@ def _as_text(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
-def _stencil(grid: hp.Grid, gauge: Gauge) -> tuple[list[tuple[int, int]], list[float]]:
+def _stencil(domain: Domain, gauge: Gauge) -> tuple[list[tuple[int, int]], list[float]]:
     """The four cells around a gauge, and their bilinear weights."""
     axes = []
-    for at, (lo, hi), step, cells in zip((gauge.y, gauge.x), grid.extent, grid.spacing, grid.shape, strict=True):
-        if not lo - 1e-6 * step <= at <= hi + 1e-6 * step:
-            (south, north), (west, east) = grid.extent
-            raise hp.InputError(
-                f"gauge {gauge.name!r} at x = {gauge.x:.10g}, y = {gauge.y:.10g} is outside the domain, "
-                f"which is x from {west:.10g} to {east:.10g} and y from {south:.10g} to {north:.10g}"
-            )
-        below, fraction = divmod(min(max((at - lo) / step - 0.5, 0), cells - 1), 1)
+    for at, cells in zip(domain.locate(f"gauge {gauge.name!r}", gauge.x, gauge.y), domain.grid.shape, strict=True):
+        below, fraction = divmod(min(max(at, 0), cells - 1), 1)
         axes.append([(int(below), 1 - fraction), (min(int(below) + 1, cells - 1), fraction)])
     return [(j, i) for j, _ in axes[0] for i, _ in axes[1]], [a * b for _, a in axes[0] for _, b in axes[1]]

@@ -1,24 +1,28 @@
-"""`overview.png`: a map of the highest water and of arrival times, over the gauges' records."""
+"""The overview and the animation."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import matplotlib
 import numpy as np
-from matplotlib import colors, patheffects, ticker
+from matplotlib import animation, colors, patheffects, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from hpcpar.io.series import Series
 from hpcpar.io.together import replacing
-from hpcpar.solvers.tsunami.case import Gauge
+from hpcpar.solvers.tsunami.domain import METERS_PER_DEGREE
 
 _MOST_PIXELS = 1500
 _MOST_GAUGES = 8
+_MOST_FRAMES = 200
+_STYLE: Any = {"font.size": 11, "text.parse_math": False}
+_FLOOD = colors.LinearSegmentedColormap.from_list("flood", ["#9fd3ee20", "#4aa8de", "#1565a7", "#0b2545"])
 _WAVE = colors.LinearSegmentedColormap.from_list(
     "wave", ["#0b2545", "#1565a7", "#35b6c9", "#f4e87c", "#f08a24", "#b5121b"]
 )
@@ -31,27 +35,96 @@ def time_unit(end: float) -> tuple[float, str]:
     return (3600, "h") if end > 4 * 3600 else (60, "min") if end > 600 else (1, "s")
 
 
-def draw(path: Path, result: Path, title: str, gauges: Sequence[Gauge], rows: NDArray[np.float64]) -> None:
-    """Draw from `result.nc`, thinned to what a picture can show. For one rank."""
-    with h5py.File(result, locking=False) as file:
-        thin = [slice(None, None, -(-n // _MOST_PIXELS)) for n in file["bed"].shape]
-        data = {name: file[name][tuple(thin)] for name in ("bed", "max_surface", "arrival_time")}
-        y, x, end = file["y"][thin[0]], file["x"][thin[1]], float(file.attrs["end_time"][0])
-    scale, unit = (1000, "km") if max(np.ptp(x), np.ptp(y)) > 5000 else (1, "m")
-    shape = (np.ptp(y) or 1e-9) / (np.ptp(x) or 1e-9)
-    height = 9.4 * float(np.clip(shape, 0.2, 0.85))
+class Mark(NamedTuple):
+    """A gauge, and what was observed there."""
 
-    with matplotlib.rc_context({"font.size": 11, "text.parse_math": False}):
-        figure = Figure(figsize=(11, height + 1.0 + 2.5 * bool(gauges)), layout="constrained")
-        heights = [height, 2.0] if gauges else [height]
+    name: str
+    x: float
+    y: float
+    observed: Series | None
+
+
+class _Chart:
+    """A result's terrain, thinned to what a picture can show."""
+
+    def __init__(self, result: Path, pixels: int) -> None:
+        with h5py.File(result, locking=False) as file:
+            self._thin = tuple(slice(None, None, -(-n // pixels)) for n in file["bed"].shape)
+            self.degrees, self.end = "lon" in file, float(file.attrs["time"][0])
+            y, x = (file[n][part] for n, part in zip(("lat", "lon") if self.degrees else "yx", self._thin, strict=True))
+        self.bed = self.read(result, "bed")
+        self.scale = 1000 if not self.degrees and max(np.ptp(x), np.ptp(y)) > 5000 else 1
+        self.x, self.y = x / self.scale, y / self.scale
+        self.stretch = 1 / np.cos(np.radians(y.mean())) if self.degrees else 1.0
+        self.shape = self.stretch * np.ptp(_edges(y)) / np.ptp(_edges(x))
+        self.height = 9.4 * float(np.clip(self.shape, 0.2, 0.85))
+
+    def read(self, path: Path, name: str) -> Any:
+        with h5py.File(path, locking=False) as file:
+            return file[name][self._thin]
+
+    def show(self, axes: Axes, values: Any, **style: Any) -> Any:
+        return axes.imshow(values, origin="lower", extent=(*_edges(self.x), *_edges(self.y)), **style)
+
+    def land(self, axes: Axes) -> None:
+        """Shaded relief, and the axes."""
+        bed, meters = self.bed, METERS_PER_DEGREE if self.degrees else self.scale
+        ground = _LAND(colors.Normalize(max(bed.min(), 0), max(bed.max(), 1e-9))(bed))[..., :3]
+        if min(bed.shape) > 1:
+            dx, dy = (self.x[1] - self.x[0]) * meters / self.stretch, (self.y[0] - self.y[1]) * meters
+            ground *= 0.55 + 0.45 * colors.LightSource(315, 45).hillshade(bed, 3, dx, dy)[..., None]
+        self.show(axes, ground)
+        unit = "km" if self.scale > 1 else "m"
+        labels = ("longitude (\u00b0E)", "latitude (\u00b0N)") if self.degrees else (f"x ({unit})", f"y ({unit})")
+        axes.set(xlabel=labels[0], ylabel=labels[1])
+
+    def finish(self, axes: Axes, shown: Any, label: str, extend: str) -> None:
+        axes.set_aspect(self.stretch if 0.1 < self.shape < 4 else "auto")
+        axes.figure.colorbar(shown, cax=axes.inset_axes((1.015, 0, 0.022, 1)), extend=extend, label=label)
+
+
+def draw(path: Path, result: Path, title: str, marks: Sequence[Mark], rows: NDArray[np.float64], flood: bool) -> None:
+    """The highest surface, or for a flood the greatest depth, and the gauges. For one rank."""
+    chart = _Chart(result, _MOST_PIXELS)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(11, chart.height + 1.0 + 2.5 * bool(marks)), layout="constrained")
+        heights = [chart.height, 2.0] if marks else [chart.height]
         axes = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-        _map(axes[0], x / scale, y / scale, data, scale, end)
-        axes[0].set(xlabel=f"x ({unit})", ylabel=f"y ({unit})", aspect="equal" if 0.1 < shape < 4 else "auto")
+        _map(axes[0], chart, result, flood)
         axes[0].set_title(title, loc="left", fontsize=15, fontweight="bold")
-        if gauges:
-            _gauges(axes[0], axes[1], gauges, rows, scale, end)
+        if marks:
+            _gauges(axes[0], axes[1], marks, rows, chart.scale, chart.end)
         with replacing(path) as partial:
             figure.savefig(partial, dpi=130, bbox_inches="tight", pad_inches=0.2)
+
+
+def animate(path: Path, result: Path, title: str, snapshots: Sequence[Path], flood: bool) -> None:
+    """A GIF of the surface, or for a flood the depth, from some of the snapshots. For one rank."""
+    chart, snapshots = _Chart(result, _MOST_PIXELS // 2), snapshots[:: -(-len(snapshots) // _MOST_FRAMES)]
+
+    def values(snapshot: Path) -> Any:
+        surface = chart.read(snapshot, "surface")
+        return np.where(np.isnan(surface), np.nan, chart.read(snapshot, "depth")) if flood else surface
+
+    first = values(snapshots[0])
+    level = 0.0 if flood or np.isnan(first).all() else float(np.nanmedian(first))
+    reach = np.percentile([np.percentile(np.nan_to_num(np.abs(values(s) - level)), 99.5) for s in snapshots], 70) or 1
+    seconds, symbol = time_unit(chart.end)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(11, chart.height + 1.0), layout="constrained")
+        chart.land(axes := figure.subplots())
+        style = {"cmap": _FLOOD, "vmin": 0} if flood else {"cmap": "RdBu_r", "vmin": level - reach}
+        shown = chart.show(axes, first, vmax=level + reach, **style)
+        chart.finish(axes, shown, "depth (m)" if flood else "surface (m)", "max" if flood else "both")
+        axes.set_title(title, loc="left", fontweight="bold")
+        writer = animation.PillowWriter(fps=10)
+        with replacing(path) as partial, writer.saving(figure, partial, dpi=72):
+            for snapshot in snapshots:
+                with h5py.File(snapshot, locking=False) as file:
+                    axes.set_title(f"{file.attrs['time'][0] / seconds:.1f} {symbol}", loc="right")
+                shown.set_data(values(snapshot))
+                writer.grab_frame()
+                figure.set_layout_engine("none")  # the first frame's layout serves all
 
 
 def _edges(centers: NDArray[np.float64]) -> tuple[float, float]:
@@ -59,32 +132,28 @@ def _edges(centers: NDArray[np.float64]) -> tuple[float, float]:
     return centers[0] - half, centers[-1] + half
 
 
-def _map(axes: Axes, x: Any, y: Any, data: dict[str, Any], scale: float, end: float) -> None:
-    bed, highest, arrival = data["bed"], data["max_surface"], data["arrival_time"]
-    image: dict[str, Any] = {"origin": "lower", "extent": (*_edges(x), *_edges(y)), "interpolation": "antialiased"}
-    ground = _LAND(colors.Normalize(max(bed.min(), 0), max(bed.max(), 1e-9))(bed))[..., :3]
-    if min(bed.shape) > 1:
-        light = colors.LightSource(315, 45).hillshade(bed, 3, (x[1] - x[0]) * scale, (y[0] - y[1]) * scale)
-        ground *= 0.55 + 0.45 * light[..., None]
-    axes.imshow(ground, **image)
-
+def _map(axes: Axes, chart: _Chart, result: Path, flood: bool) -> None:
+    highest, arrival = chart.read(result, "max_depth" if flood else "max_surface"), chart.read(result, "arrival_time")
+    chart.land(axes)
     wet = highest[np.isfinite(highest)]
     low, high = np.percentile(wet, [0.5, 99.8]) if wet.size else (0.0, 1.0)
     norm = colors.PowerNorm(0.65, low, max(high, low + 1e-6))
-    shown = axes.imshow(highest, cmap=_WAVE, norm=norm, **image)
-    axes.figure.colorbar(shown, cax=axes.inset_axes((1.015, 0, 0.022, 1)), extend="max", label="highest surface (m)")
+    shown = chart.show(axes, highest, cmap=_FLOOD if flood else _WAVE, norm=norm)
+    chart.finish(axes, shown, "greatest depth (m)" if flood else "highest surface (m)", "max")
 
-    seconds, symbol = time_unit(end)
-    if min(bed.shape) > 1 and np.isfinite(arrival).any():
+    seconds, symbol = time_unit(chart.end)
+    if not flood and min(arrival.shape) > 1 and np.isfinite(arrival).any():
         levels = np.asarray(
             ticker.MaxNLocator(10, steps=[1, 1.5, 2, 3, 5]).tick_values(0, np.nanmax(arrival) / seconds)
         )
-        lines = axes.contour(x, y, arrival / seconds, levels[levels > 0], colors="white", linewidths=0.7, alpha=0.8)
+        lines = axes.contour(
+            chart.x, chart.y, arrival / seconds, levels[levels > 0], colors="white", linewidths=0.7, alpha=0.8
+        )
         axes.clabel(lines, fmt=f"%g {symbol}", fontsize=8)
         axes.set_title("white lines: arrival time", loc="right", fontsize=10, color="0.35")
 
 
-def _gauges(chart: Axes, axes: Axes, gauges: Sequence[Gauge], rows: Any, scale: float, end: float) -> None:
+def _gauges(chart: Axes, axes: Axes, gauges: Sequence[Mark], rows: Any, scale: float, end: float) -> None:
     seconds, symbol = time_unit(end)
     lines = []
     for number, gauge in enumerate(gauges):
@@ -94,6 +163,12 @@ def _gauges(chart: Axes, axes: Axes, gauges: Sequence[Gauge], rows: Any, scale: 
             label = chart.annotate(gauge.name, place, (7, 6), textcoords="offset points", color="white", weight="bold")
             label.set(path_effects=_OUTLINE, in_layout=False)
             lines += axes.plot(rows[:, 0] / seconds, rows[:, 1 + number], color=f"C{number}", linewidth=1.6)
+            if gauge.observed:
+                times, values = (
+                    column[(gauge.observed.times >= 0) & (gauge.observed.times <= end)] for column in gauge.observed
+                )
+                axes.plot(times / seconds, values, ".", color=f"C{number}", markersize=2.5, alpha=0.6, zorder=1)
+                axes.set_title("dots: observed", loc="left", fontsize=10, color="0.35")
     axes.set(xlabel=f"time ({symbol})", ylabel="surface (m)", xlim=(0, end / seconds or 1))
     axes.legend(
         lines,

@@ -1,16 +1,19 @@
-"""`result.nc`."""
+"""`result.nc`, snapshots and hazard maps."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
 import hpcpar as hp
-from hpcpar.io import netcdf
+from hpcpar.io import geotiff, netcdf
 from hpcpar.solvers.tsunami import scheme
+from hpcpar.solvers.tsunami.domain import Domain
 from hpcpar.solvers.tsunami.water import Water
 
 _ABOUT = {
@@ -21,23 +24,73 @@ _ABOUT = {
     "max_speed": ("greatest speed of the flow", "m s-1"),
     "arrival_time": ("time at which the wave arrived", "s"),
 }
+_SNAPSHOT = {
+    "surface": ("elevation of the surface", "m"),
+    "depth": ("depth of water", "m"),
+    "u": ("velocity along x, or eastward", "m s-1"),
+    "v": ("velocity along y, or northward", "m s-1"),
+}
+HAZARDS = ("max_surface", "max_depth", "max_speed", "arrival_time")
+
+_WGS_84 = (
+    'GEOGCS["WGS 84",DATUM["WGS_1984",SPHEROID["WGS 84",6378137,298.257223563]],PRIMEM["Greenwich",0],'
+    'UNIT["degree",0.0174532925199433],AUTHORITY["EPSG","4326"]]'
+)
+_PLANE = {
+    "y": {"standard_name": "projection_y_coordinate", "units": "m", "axis": "Y"},
+    "x": {"standard_name": "projection_x_coordinate", "units": "m", "axis": "X"},
+}
+_SPHERE = {
+    "lat": {"standard_name": "latitude", "units": "degrees_north", "axis": "Y"},
+    "lon": {"standard_name": "longitude", "units": "degrees_east", "axis": "X"},
+}
 
 
-def write(path: Path, water: Water, title: str) -> None:
-    """Write the final state and the maxima. Collective."""
-    grid = water.grid
-    components = scheme.MAX_SURFACE, scheme.MAX_DEPTH, scheme.MAX_SPEED, scheme.ARRIVAL
-    fields = [water.bed, water.depth, *(grid.wrap(water.record.data[c]) for c in components)]
+def _crs(domain: Domain) -> str | None:
+    return domain.crs or (_WGS_84 if domain.degrees else None)
+
+
+def _save(
+    path: Path, water: Water, fields: Sequence[hp.Field], about: Mapping[str, tuple[str, str]], **notes: Any
+) -> None:
+    domain = water.domain
 
     def describe(file: h5py.File) -> None:
-        axes = {
-            name: (lo + (np.arange(n) + 0.5) * step, {"units": "m", "axis": name.upper()})
-            for name, (lo, _), step, n in zip("yx", grid.extent, grid.spacing, grid.shape, strict=True)
+        named = enumerate((_SPHERE if domain.degrees else _PLANE).items())
+        axes = {name: (domain.centers(axis), attributes) for axis, (name, attributes) in named}
+        mapped = {"grid_mapping": "crs"} if (crs := _crs(domain)) else {}
+        variables: dict[str, dict[str, Any]] = {
+            name: {"long_name": text, "units": units, "_FillValue": math.nan, **mapped}
+            for name, (text, units) in about.items()
         }
-        variables = {
-            name: {"long_name": text, "units": units, "_FillValue": math.nan} for name, (text, units) in _ABOUT.items()
-        }
-        about = {"title": title, "source": f"hpcpar {hp.__version__}", "end_time": water.time}
-        netcdf.describe(file, axes, variables, about)
+        if crs:
+            file["crs"] = np.int32(0)
+            variables["crs"] = {"crs_wkt": crs} | (
+                {"grid_mapping_name": "latitude_longitude"} if domain.degrees else {}
+            )
+        common = {"Conventions": "CF-1.8", "source": f"hpcpar {hp.__version__}", "time": water.time}
+        netcdf.describe(file, axes, variables, common | notes)
 
-    hp.save(path, dict(zip(_ABOUT, fields, strict=True)), describe=describe)
+    hp.save(path, dict(zip(about, fields, strict=True)), describe=describe)
+
+
+def write(path: Path, water: Water, title: str, case: str) -> None:
+    """Write the final state and the maxima, with the case file's text. Collective."""
+    components = scheme.MAX_SURFACE, scheme.MAX_DEPTH, scheme.MAX_SPEED, scheme.ARRIVAL
+    fields = [water.bed, water.depth, *(water.grid.wrap(water.record.data[c]) for c in components)]
+    _save(path, water, fields, _ABOUT, title=title, case=case)
+
+
+def write_snapshot(path: Path, water: Water) -> None:
+    """Write the present state; the surface is NaN where it is dry. Collective."""
+    grid, depth = water.grid, water.depth
+    surface = grid.field(depth.dtype)
+    surface.owned = grid.world.xp.where(depth.owned > water.physics.dry, depth.owned + water.bed.owned, math.nan)
+    _save(path, water, [surface, depth, *(grid.wrap(water.velocity.data[c]) for c in (0, 1))], _SNAPSHOT)
+
+
+def write_geotiffs(result: Path, domain: Domain) -> None:
+    """Write each hazard map of a result beside it. For one rank."""
+    with h5py.File(result, locking=False) as file:
+        for name in HAZARDS:
+            geotiff.write(result.with_name(f"{name}.tif"), file[name], domain.grid.extent, _crs(domain))

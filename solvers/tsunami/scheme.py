@@ -1,7 +1,7 @@
 """The nonlinear shallow-water equations by MUSCL-Hancock finite volumes.
 
-    h_t + div(h u) = 0
-    (h u)_t + div(h u u) + g h grad(h + bed) = -g n^2 |u| u / h^(1/3)
+    h_t + div(h u) = rain
+    (h u)_t + div(h u u) + g h grad(h + bed) + f k x h u = -g n^2 |u| u / h^(1/3)
 
 A step is three kernels. `predict` finds limited slopes in each cell, and moves its values half a step on.
 `fluxes` solves a Riemann problem on each face between those values, and `correct` makes the whole step.
@@ -33,8 +33,9 @@ HALF_COMPONENTS, FACE_COMPONENTS = 12, 8
 # The components of `record`.
 MAX_SURFACE, MAX_DEPTH, MAX_SPEED, ARRIVAL = 0, 1, 2, 3
 
-# The rows of `metric`, which has a column for each row of cells: lengths of faces over the cell's area.
-PER_X, PER_SOUTH, PER_NORTH = 0, 1, 2
+# The rows of `metric`, which has a column for each row of cells: lengths of faces over the cell's area,
+# the Coriolis parameter, and tan(latitude) over the Earth's radius.
+PER_X, PER_SOUTH, PER_NORTH, CORIOLIS, CURVATURE = range(5)
 
 _GUESS, _ONE, _THIRD, _TWO_NINTHS = map(np.float32, (1.41991e9, 1, 1 / 3, 2 / 9))
 
@@ -43,10 +44,8 @@ class Physics(NamedTuple):
     """In meters and seconds."""
 
     g: float
-    friction: float
-    """g n^2."""
     dry: float
-    """Water no deeper than this has no velocity."""
+    """Water no deeper than this stands still."""
     arrival: float
     """The change of the surface that counts as a wave's arrival."""
 
@@ -75,8 +74,8 @@ def slopes(before: State, here: State, after: State, dry: float) -> State:
     )
 
 
-def drag(h: float, physics: Physics) -> Any:
-    """Manning's g n^2 / h^(4/3), to six digits.
+def drag(h: float, friction: float, physics: Physics) -> Any:
+    """Manning's g n^2 / h^(4/3), to six digits, given g n^2.
 
     The library's powers do not vectorize, so h^(-1/3) is guessed from the bits of h, and refined twice.
     """
@@ -85,7 +84,7 @@ def drag(h: float, physics: Physics) -> Any:
     error = _ONE - (x * root) * (root * root)
     root += (root * error) * (_THIRD + error * _TWO_NINTHS)
     root += (root * _THIRD) * (_ONE - (x * root) * (root * root))
-    return physics.friction * float((root * root) * (root * root))
+    return friction * float((root * root) * (root * root))
 
 
 def state(j: int, i: int, depth: Array, velocity: Array, bed: Array) -> State:
@@ -95,7 +94,17 @@ def state(j: int, i: int, depth: Array, velocity: Array, bed: Array) -> State:
 
 @hp.kernel
 def predict(
-    j: int, i: int, half: Array, depth: Array, velocity: Array, bed: Array, metric: Array, physics: Physics, dt: float
+    j: int,
+    i: int,
+    half: Array,
+    depth: Array,
+    velocity: Array,
+    bed: Array,
+    friction: Array,
+    metric: Array,
+    physics: Physics,
+    dt: float,
+    rain: float,
 ) -> None:
     """Hancock's predictor: half a step of the equations in primitive form, with the cell's own slopes."""
     here = state(j, i, depth, velocity, bed)
@@ -107,8 +116,9 @@ def predict(
 
     per_x, per_y = metric[PER_X, j], max(metric[PER_SOUTH, j], metric[PER_NORTH, j])
     along_x, along_y = dt * per_x, dt * per_y
-    slowed = 1.0 / (1.0 + 0.5 * dt * drag(h, physics) * math.sqrt(u * u + v * v))
-    h_half = max(h - along_x * (u * h_x + h * u_x) - along_y * (v * h_y + h * v_y), 0.0)
+    slowed = 1.0 / (1.0 + 0.5 * dt * drag(h, friction[j, i], physics) * math.sqrt(u * u + v * v))
+    widening = 0.5 * dt * (metric[PER_NORTH, j] - metric[PER_SOUTH, j]) * (h * v)
+    h_half = max(h + (0.5 * rain - widening) - along_x * (u * h_x + h * u_x) - along_y * (v * h_y + h * v_y), 0.0)
     u_half = (u - along_x * (u * u_x + physics.g * eta_x) - along_y * v * u_y) * slowed
     v_half = (v - along_x * u * v_x - along_y * (v * v_y + physics.g * eta_y)) * slowed
 
@@ -116,7 +126,8 @@ def predict(
     # No face takes more than that, so depths cannot turn negative. At first order this limit is never reached.
     too_fast = along_x * abs(u_half) + along_y * abs(v_half) > 1.0
     u_half, v_half = u if too_fast else u_half, v if too_fast else v_half
-    half[SPARE, j, i] = (1.0 - along_x * abs(u_half) - along_y * abs(v_half)) * (0.5 / (along_x + along_y))
+    spare = (1.0 - along_x * abs(u_half) - along_y * abs(v_half)) * (0.5 / (along_x + along_y))
+    half[SPARE, j, i] = spare if h > physics.dry else 0.0
 
     half[H, j, i], half[U, j, i], half[V, j, i] = h_half, u_half, v_half
     half[EAST, j, i], half[NORTH, j, i] = eta_x, eta_y
@@ -230,9 +241,11 @@ def correct(
     velocity: Array,
     bed: Array,
     start: Array,
+    friction: Array,
     metric: Array,
     physics: Physics,
     dt: float,
+    rain: float,
     time: float,
 ) -> None:
     """A whole step from the fluxes half a step on, ending at `time`; friction is implicit."""
@@ -242,7 +255,7 @@ def correct(
     by_x, by_south, by_north = dt * metric[PER_X, j], dt * metric[PER_SOUTH, j], dt * metric[PER_NORTH, j]
     weight = g * half[H, j, i]  # acts on the surface's slope within the cell
 
-    h = max(depth[j, i] - (by_x * (east[0] - west[0]) + (by_north * north[0] - by_south * south[0])), 0.0)
+    h = max(depth[j, i] + rain - (by_x * (east[0] - west[0]) + (by_north * north[0] - by_south * south[0])), 0.0)
     hu = depth[j, i] * velocity[0, j, i] - (
         by_x * (east[1] - west[2] + 2.0 * weight * half[EAST, j, i]) + (by_north * north[3] - by_south * south[3])
     )
@@ -251,11 +264,18 @@ def correct(
         + by_x * (east[3] - west[3])
     )
 
+    # The Earth's spin, and the turning of east and north along a path on the sphere, rotate the flow.
+    angle = dt * metric[CORIOLIS, j] + dt * metric[CURVATURE, j] * half[U, j, i]
+    cosine, sine = 1.0 - 0.5 * angle * angle, angle * (1.0 - 0.125 * angle * angle)
+    hu, hv = cosine * hu + sine * hv, cosine * hv - sine * hu
+
     # q + dt drag |q| q / h = q*, solved for q: exact for a steady film, however stiff its friction.
     # In a cell that has all but drained, what is left of the momentum is error, and must not speed the rest up.
     discharge, wet = math.sqrt(hu * hu + hv * hv), max(h, physics.dry, 0.5 * depth[j, i])
-    to_velocity = 2.0 / (wet + math.sqrt(wet * (wet + 4.0 * dt * drag(h, physics) * discharge)))
-    to_velocity = to_velocity if h > physics.dry else 0.0
+    braked = 0.5 * (wet + math.sqrt(wet * (wet + 4.0 * dt * drag(h, friction[j, i], physics) * discharge)))
+    # A still film allows a long step, in which it cannot have fallen further than one cell.
+    crossing = by_x * abs(hu) + max(by_south, by_north) * abs(hv)
+    to_velocity = 1.0 / max(braked, crossing) if h > physics.dry else 0.0
     now = h + bed[j, i], h, hu * to_velocity, hv * to_velocity
     new_depth[j, i], new_velocity[0, j, i], new_velocity[1, j, i] = now[1], now[2], now[3]
     rate[j, i] = crossings(j, now, metric, g)

@@ -9,7 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 import hpcpar as hp
+from hpcpar.io.series import Series
+from hpcpar.solvers.tsunami.case import Case
 from hpcpar.solvers.tsunami.scheme import HALO, Array
+
+State = tuple[hp.Field, hp.Field, hp.Field]
 
 SIDES = {"west": (1, "low"), "east": (1, "high"), "south": (0, "low"), "north": (0, "high")}
 """The axis and the end of each. The last two also fill the corners, from the halos of the first two."""
@@ -92,31 +96,33 @@ def open_side(
 
 
 class Sides:
-    """What lies beyond each side, given the water at the start. Collective.
+    """What lies beyond each side, given the depth, velocity and bed at the start. Collective.
 
-    Beyond an open side lies still water at `sea_level`; or, if that is None, the water that its edge starts with.
+    Beyond an open side lies the water that its edge starts with; or, if the case sets a sea level, that level.
+    `local` says that there are sources at particular places.
     """
 
-    def __init__(
-        self, kinds: Mapping[str, str], depth: hp.Field, velocity: hp.Field, bed: hp.Field, sea_level: float | None
-    ) -> None:
-        self._grid = grid = depth.grid
-        grid.exchange(depth, velocity, bed)
-        uniform = [all(_is_uniform(field, axis) for field in (depth, velocity, bed)) for axis in (0, 1)]
+    def __init__(self, case: Case, waves: Mapping[str, Series], state: State, on_sphere: bool, local: bool) -> None:
+        self._grid = grid = state[0].grid
+        self._g = case.physics.gravity
+        grid.exchange(*state)
+        stirred = {SIDES[name][0] for name in waves} | ({0} if on_sphere else set())
+        local = local or bool(case.physics.coriolis or case.physics.manning.file)
+        uniform = [not local and a not in stirred and all(_is_uniform(field, a) for field in state) for a in (0, 1)]
         self._sides = []
         for name, (axis, end) in SIDES.items():
-            side = Side.of(grid, name)
-            kernel = (
-                wall if kinds[name] == "wall" else more_of_the_same if uniform[axis] and not all(uniform) else open_side
-            )
-            outside = _outside(side, depth, velocity, bed, sea_level) if kernel is open_side else None
-            self._sides.append((kernel, side, grid.edge(axis, end), outside))
+            side, kernel = Side.of(grid, name), wall
+            if getattr(case.boundary, name).kind == "open":
+                kernel = more_of_the_same if uniform[axis] else open_side
+            outside = _outside(side, *state, case.initial.sea_level) if kernel is open_side else None
+            if (cells := grid.edge(axis, end)).boxes:
+                self._sides.append((kernel, side, cells, outside, waves.get(name)))
 
-    def fill(self, depth: hp.Field, velocity: hp.Field, bed: hp.Field, g: float) -> None:
+    def fill(self, state: State, time: float) -> None:
         """Fill the halo beyond all sides, after an exchange."""
-        for kernel, side, cells, outside in self._sides:
-            more = () if outside is None else (outside, 0.0, g)
-            self._grid.apply(kernel, depth, velocity, bed, side, *more, where=cells)
+        for kernel, side, cells, outside, wave in self._sides:
+            more = () if outside is None else (outside, wave.at(time) if wave else 0.0, self._g)
+            self._grid.apply(kernel, *state, side, *more, where=cells)
 
 
 def _is_uniform(field: hp.Field, axis: int) -> bool:

@@ -1,38 +1,143 @@
-"""From a case's files to this rank's block of the grid."""
+"""From a case's beds to its domain, and to this rank's part of each map."""
 
 from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 import hpcpar as hp
-from hpcpar.io import esri
+from hpcpar.io import rasters
 from hpcpar.io.raster import Raster
 from hpcpar.io.together import together
-from hpcpar.solvers.tsunami.case import Case
+from hpcpar.solvers.tsunami import resample
+from hpcpar.solvers.tsunami.case import Bed, Case, Map
+from hpcpar.solvers.tsunami.domain import Domain
 from hpcpar.solvers.tsunami.scheme import HALO
 
+Values = NDArray[np.float64]
 
-def load(world: hp.World, case: Case) -> tuple[hp.Grid, NDArray[np.float64], NDArray[np.float64]]:
-    """The grid, with a cell centered on each of the bed's values, and this rank's bed and surface. Collective."""
+_FIELDS, _SET_UP_BYTES = 14, 40
+"""For each cell: values in the run's precision, and bytes while it is set up."""
+_WET_WORK = 10
+"""What a wet cell costs beside a dry one, with some allowance for land that will flood."""
+
+
+def load(world: hp.World, case: Case) -> tuple[Domain, Values, Values]:
+    """The domain, divided so that ranks have equal shares of the water, and this rank's bed and surface. Collective."""
     with together(world.comm, "read the bed"):
-        raster = esri.open(case.bed.file)
-    (dx, dy), x, y = raster.spacing, raster.x, raster.y
-    extent = (y[0] - dy / 2, y[-1] + dy / 2), (x[0] - dx / 2, x[-1] + dx / 2)
-    grid = hp.Grid(world, (len(y), len(x)), extent=extent, halo=HALO)
+        layers = [(bed, rasters.open(bed.file, bed.variable)) for bed in case.bed]
+    layers.sort(key=lambda layer: math.prod(layer[1].spacing))  # the finest first
+    domain = _domain(world, case, layers)
     with together(world.comm, "read the bed and the surface"):
-        bed = raster.read(*grid.slices) * (-1 if case.bed.positive == "down" else 1)
-        if len(holes := np.argwhere(np.isnan(bed))):
-            j, i = holes[0] + [owned.start for owned in grid.slices]
-            raise hp.InputError(f"{raster.path} has no value at x = {x[i]:.10g}, y = {y[j]:.10g}")
-        surface = np.full_like(bed, case.initial.sea_level or 0)
-        if case.initial.surface:
-            surface = _on_same_points(esri.open(case.initial.surface), raster).read(*grid.slices)
-    return grid, bed, surface
+        bed = _bed(domain, layers)
+        surface = sample(domain, case.initial.surface, "initial.surface", outside=case.initial.sea_level or 0)
+    if world.size == 1 or case.rain:
+        return domain, bed, surface
+    work, both = domain.grid.field(np.int8), domain.grid.field(components=2)
+    work.owned, both.owned = world.xp.asarray(np.where(surface > bed, _WET_WORK, 1)), world.xp.asarray([bed, surface])
+    grid = domain.grid.balanced(work)
+    bed, surface = world.to_host(both.redistribute(grid).owned)
+    return domain._replace(grid=grid), bed, surface
 
 
-def _on_same_points(surface: Raster, bed: Raster) -> Raster:
-    for ours, theirs, step in zip((surface.x, surface.y), (bed.x, bed.y), bed.spacing, strict=True):
-        if len(ours) != len(theirs) or np.abs(ours - theirs).max() > step / 100:
-            raise hp.InputError(f"{surface.path} must have the same rows, columns and corner as {bed.path}")
-    return surface
+def sample(domain: Domain, given: Map | None, key: str, outside: float | None = None) -> Values:
+    """A constant or a raster on this rank's cells. Where a raster has nothing, `outside` must apply."""
+    if given is None or given.file is None:
+        value = outside if given is None else given.value
+        return np.full([owned.stop - owned.start for owned in domain.grid.slices], value, float)
+    raster = rasters.open(given.file, given.variable)
+    if raster.degrees not in (None, domain.degrees) or not overlaps(domain, raster):
+        raise hp.InputError(f"{key}: {given.file} is not in the bed's coordinates, or lies outside the domain")
+    values = resample.onto(domain, raster)
+    if outside is None and len(holes := np.argwhere(np.isnan(values))):
+        raise hp.InputError(f"{key}: {given.file} has no value at {domain.place(holes[0])}")
+    return np.nan_to_num(values, nan=outside or 0)
+
+
+def overlaps(domain: Domain, raster: Raster) -> bool:
+    """Whether a raster reaches into the domain."""
+    (south, north), (west, east) = _extent(raster.from_longitude(*domain.grid.extent[1]) if domain.degrees else raster)
+    (y0, y1), (x0, x1) = domain.grid.extent
+    return south < y1 and y0 < north and west < x1 and x0 < east
+
+
+def _extent(raster: Raster) -> list[tuple[float, float]]:
+    bounds = [
+        resample.edges(points, step) for points, step in zip((raster.y, raster.x), raster.spacing[::-1], strict=True)
+    ]
+    return [(float(edges[0]), float(edges[-1])) for edges in bounds]
+
+
+def _domain(world: hp.World, case: Case, layers: Sequence[tuple[Bed, Raster]]) -> Domain:
+    degrees = _in_degrees(world, case, layers)
+    widest = max((raster for _, raster in layers), key=lambda raster: math.prod(hi - lo for lo, hi in _extent(raster)))
+    whole = _extent(widest)
+    (south, north), (west, east) = case.grid.y or whole[0], case.grid.x or whole[1]
+    east += 360 * (degrees and east < west)  # across the date line
+    if not (south < north and west < east):
+        raise hp.InputError("grid.x and grid.y are each [low, high]")
+    if degrees and not (-89.9 <= south < north <= 89.9 and east - west <= 361):
+        raise hp.InputError(
+            f"in degrees, x from {west:g} to {east:g} and y from {south:g} to {north:g} reaches a pole or laps the "
+            "Earth; choose a part with grid.x and grid.y, or check bed.coordinates"
+        )
+    counts = zip((east - west, north - south), (len(widest.x), len(widest.y)), whole[::-1], strict=True)
+    columns, rows = case.grid.cells or (max(1, round(length * n / (hi - lo))) for length, n, (lo, hi) in counts)
+    needed = rows * columns * (_FIELDS * np.dtype(case.numerics.precision).itemsize + _SET_UP_BYTES)
+    if needed > (available := world.sum(world.memory)):
+        raise hp.InputError(
+            f"a grid of {columns:,} x {rows:,} cells needs {needed / 1e9:,.1f} GB, and these ranks have "
+            f"{available / 1e9:,.1f} GB; use more nodes, or lower grid.cells"
+        )
+    grid = hp.Grid(world, (rows, columns), extent=((south, north), (west, east)), halo=HALO)
+    return Domain(grid, degrees, next((raster.crs for _, raster in layers if raster.crs), None))
+
+
+def _in_degrees(world: hp.World, case: Case, layers: Sequence[tuple[Bed, Raster]]) -> bool:
+    said = {bed.coordinates == "degrees" if bed.coordinates else raster.degrees for bed, raster in layers} - {None}
+    if len(said) > 1:
+        raise hp.InputError("some beds are in degrees and some in meters; all must be in one coordinate system")
+    if said:
+        return bool(said.pop())
+    raster = layers[-1][1]
+    (south, north), (west, east) = _extent(raster)
+    if max(-raster.y[0], raster.y[-1]) > 90.001 or max(-raster.x[0], raster.x[-1]) > 360.001:
+        return False
+    if any(fault.longitude is not None for fault in case.fault):
+        return True
+    dx, dy = raster.spacing
+    if west - dx <= 0 <= east and south - dy <= 0 <= north and east - west < 359:  # as a wave tank is laid out
+        world.print(f"hpcpar: taking {raster.path.name} to be in meters; bed.coordinates settles it", file=sys.stderr)
+        return False
+    raise hp.InputError(
+        f"{raster.path} does not say whether x from {west:.6g} to {east:.6g} is in meters or in degrees; "
+        'set coordinates = "meters" or "degrees" under [bed]'
+    )
+
+
+def _bed(domain: Domain, layers: Sequence[tuple[Bed, Raster]]) -> Values:
+    bed = sample(domain, None, "bed", math.nan)
+    for layer, raster in layers:
+        if (positive := layer.positive or raster.positive) == "unclear":
+            raise hp.InputError(
+                f'{raster.path} holds depths, but not their sign; set positive = "down" or "up" under [bed]'
+            )
+        if not overlaps(domain, raster):
+            raise hp.InputError(f"{raster.path} lies outside the domain; check grid.x and grid.y")
+        values = resample.onto(domain, raster)
+        bed = np.where(np.isnan(bed), -values if positive == "down" else values, bed)
+    fill = next((layer.fill for layer, _ in layers if layer.fill is not None), None)
+    if fill is None and len(holes := np.argwhere(np.isnan(bed))):
+        raise hp.InputError(
+            f"{layers[-1][1].path} has no value at {domain.place(holes[0])}; "
+            "add a bed that covers it, or an elevation for holes, such as fill = 10.0 under [bed]"
+        )
+    if len(absurd := np.argwhere(np.abs(bed) > 3e4)):
+        raise hp.InputError(
+            f"the bed is {bed[tuple(absurd[0])]:g} m at {domain.place(absurd[0])}; does that mark a hole?"
+        )
+    return np.nan_to_num(bed, nan=fill or 0)

@@ -1,62 +1,77 @@
-"""The water on a grid, and its time step."""
+"""The water on a domain, and its time step."""
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 import hpcpar as hp
-from hpcpar.solvers.tsunami import scheme, sides
-from hpcpar.solvers.tsunami.scheme import Physics
+from hpcpar.io.together import together
+from hpcpar.solvers.tsunami import scales, scheme, terrain
+from hpcpar.solvers.tsunami.case import Case
+from hpcpar.solvers.tsunami.domain import Domain
+from hpcpar.solvers.tsunami.forcing import Forcing
+from hpcpar.solvers.tsunami.ground import Ground
+from hpcpar.solvers.tsunami.sides import Sides
 
 COURANT = 0.9
 """Of the sum along x and y; the scheme is stable up to 1."""
+_STEPS_PER_SEARCH = 8
+"""Water spreads by at most one cell a step, and `Grid.near` reaches this far."""
+_FASTEST = 3000.0
+"""A speed in m/s that no water on Earth reaches, unless a run has gone unstable."""
 
 
 class Water:
-    """Depth and velocity over a bed, on a (y, x) grid. All methods are collective."""
+    """Depth and velocity over a bed, from the start of a case. All methods are collective."""
 
-    def __init__(self, grid: hp.Grid, boundary: Mapping[str, str], physics: Physics, dtype: DTypeLike) -> None:
-        self.grid, self.physics, self.time = grid, physics, 0.0
+    def __init__(self, world: hp.World, case: Case) -> None:
+        domain, bed, surface = terrain.load(world, case)
+        self.domain: Domain = domain
+        self.grid, self.time = domain.grid, 0.0
+        with together(world.comm, "read the sources"):
+            self._ground, self._forcing = Ground(domain, case), Forcing(domain, case)
+        self.physics = scales.physics(domain, case, bed, surface, self._ground, self._forcing)
+
+        grid, xp, dtype = self.grid, world.xp, case.numerics.precision
         self.bed, self.depth, self.velocity = grid.field(dtype), grid.field(dtype), grid.field(dtype, 2)
-        self.record, self.start = grid.field(dtype, 4), grid.field(dtype)
-        self._new_depth, self._rate = grid.field(dtype), grid.field(dtype)
-        self._new_velocity = grid.field(dtype, 2)
-        self._half, self._faces = (
-            grid.scratch(dtype, scheme.HALF_COMPONENTS),
-            grid.scratch(dtype, scheme.FACE_COMPONENTS),
-        )
-        dy, dx = grid.spacing
-        rows = self.bed.data.shape[0]
-        self._metric = grid.world.xp.asarray(np.repeat([[1 / dx], [1 / dy], [1 / dy]], rows, axis=1), dtype)
-        self._boundary = boundary
-
-    def fill(self, bed: NDArray[np.float64], surface: NDArray[np.float64], sea_level: float | None = None) -> None:
-        """Start at time 0 from still water. The arrays cover this rank's block; a NaN surface is dry."""
-        xp = self.grid.world.xp
         self.bed.owned = xp.asarray(bed)
-        self.depth.owned = xp.fmax(xp.asarray(surface) - self.bed.owned, 0)
-        wet = self.depth.owned > self.physics.dry
-        self.start.owned = xp.where(wet, self.depth.owned + self.bed.owned, -math.inf)
-        self.time = 0.0
-        self._sides = sides.Sides(self._boundary, self.depth, self.velocity, self.bed, sea_level)
-        self._advance(1e-9, 0.0, None)  # a step that is thrown away, so that compiling is over before any clock starts
+        self.depth.owned = xp.maximum(xp.asarray(surface) - self.bed.owned, 0)
+        del bed, surface
+        self._friction = grid.field(dtype)
+        self._read_maps(case)
+        self.record, self._start, self._rate = grid.field(dtype, 4), grid.field(dtype), grid.field(dtype)
+        self._start.owned = xp.where(self.depth.owned > self.physics.dry, self.depth.owned + self.bed.owned, -math.inf)
+        self._new_depth, self._new_velocity = grid.field(dtype), grid.field(dtype, 2)
+        self._half, self._faces = (grid.scratch(dtype, n) for n in (scheme.HALF_COMPONENTS, scheme.FACE_COMPONENTS))
+        metric = domain.metric(case.physics.coriolis)
+        self._metric = xp.asarray(np.ascontiguousarray(metric, dtype))
+        self._per_length = world.max(float((metric[scheme.PER_X] + metric[scheme.PER_NORTH]).max()))
+
+        local = bool(self._ground.times or self._forcing.springs)
+        self._sides = Sides(case, self._forcing.waves, (self.depth, self.velocity, self.bed), domain.degrees, local)
+        self._forget_wet_cells()
+        self._advance(0.0, 1e-9)  # a step that is thrown away, so that compiling is over before any clock starts
         self.record.owned = math.nan
-        self.survey()
+        self._move_ground(-math.inf, 0.0)
+        self._survey()
 
-    def survey(self) -> None:
-        """Take note of a state that was set from outside."""
-        self.grid.exchange(self.bed)
-        state = self.depth, self.velocity, self.bed, self.start
-        self.grid.apply(scheme.survey, self._rate, self.record, *state, self._metric, self.physics, self.time)
-
-    def volume(self) -> float:
-        """In cubic meters."""
-        return float(self.depth.sum() * math.prod(self.grid.spacing))
+    def _read_maps(self, case: Case) -> None:
+        world = self.grid.world
+        with together(world.comm, "read the maps"):
+            manning = terrain.sample(self.domain, case.physics.manning, "physics.manning")
+            if len(odd := np.argwhere((manning < 0) | (manning > 10))):
+                raise hp.InputError(f"physics.manning is {manning[tuple(odd[0])]:g} at {self.domain.place(odd[0])}")
+            self._friction.owned = world.xp.asarray(self.physics.g * manning**2)
+            for n, given in enumerate(case.initial.velocity or ()):
+                speed = world.xp.asarray(terrain.sample(self.domain, given, "initial.velocity", outside=0))
+                self.velocity.owned[n] = world.xp.where(self.depth.owned > self.physics.dry, speed, 0)
+        self.grid.exchange(self._friction)
+        for axis, side in ((0, "low"), (0, "high"), (1, "low"), (1, "high")):
+            self.grid.boundary(self._friction, axis, side, "neumann")
 
     def checkpoint(self) -> dict[str, Any]:
         """All that changes, for `hp.Run`."""
@@ -68,6 +83,7 @@ class Water:
             saved.fill(name, field)
         self.time = saved["time"]
         self.grid.exchange(self.bed)
+        self._forget_wet_cells()
 
     def _changing(self) -> dict[str, hp.Field]:
         return {
@@ -78,31 +94,87 @@ class Water:
             "rate": self._rate,
         }
 
-    def stable_step(self) -> float:
-        """The longest step that is stable now."""
+    def volume(self) -> float:
+        """In cubic meters."""
+        volumes = self.grid.field()
+        volumes.owned = self.depth.owned
+        volumes.owned *= self.grid.world.xp.asarray(self.domain.sizes()[0][self.grid.slices[0], None])
+        return float(volumes.sum())
+
+    def next_time(self) -> float:
+        """The end of the longest step that is stable, and that passes no change in the ground's motion."""
         rate = self._rate.max()
-        if not math.isfinite(rate):
-            raise hp.RunError(f"the run went unstable at t = {self.time:g} s")
-        return float(COURANT / rate) if rate else math.inf
+        if not rate < _FASTEST * self._per_length:
+            raise hp.RunError(
+                f"the run went unstable at t = {self.time:g} s, at {self._wildest()}; check the bed there"
+            )
+        # What rain and inflows add in a step must itself be shallow enough for that step.
+        rise = (COURANT * self.physics.g * self._forcing.fastest_rise * self._per_length**2) ** (1 / 3)
+        rate = math.hypot(rate, rise)
+        events = self._ground.times[bisect.bisect_right(self._ground.times, self.time) :][:1]
+        return min([self.time + COURANT / rate if rate else math.inf, *events])
+
+    def _wildest(self) -> str:
+        world = self.grid.world
+        rates = np.nan_to_num(world.to_host(self._rate.owned), nan=math.inf, posinf=math.inf)
+        owner = world.min(world.rank if rates.max() == world.max(rates.max()) else world.size)
+        return world.broadcast(self.domain.place(tuple(map(int, np.unravel_index(rates.argmax(), rates.shape)))), owner)
 
     def step_to(self, time: float) -> None:
-        """Take one step, of no more than `stable_step`."""
-        dt = time - self.time
-        self._advance(dt, time, None)
+        """Take one step, to no later than `next_time`."""
+        before, self.time = self.time, time
+        for spring in self._forcing.springs:
+            self.depth.owned[spring.cells] += spring.discharge.integral(before, time) / spring.area
+        self._advance(before, time)
         self.depth.swap(self._new_depth)
         self.velocity.swap(self._new_velocity)
-        self.time = time
+        if self._move_ground(before, time):
+            self._survey()
 
-    def _advance(self, dt: float, time: float, where: Any) -> None:
-        grid, physics = self.grid, self.physics
+    def _advance(self, before: float, time: float) -> None:
+        grid, physics, dt = self.grid, self.physics, time - before
+        rain = self._forcing.rain.integral(before, time) if self._forcing.rain else 0.0
         state = self.depth, self.velocity, self.bed
         grid.exchange(self.depth, self.velocity)
-        self._sides.fill(*state, physics.g)
-        half, faces, metric = self._half, self._faces, self._metric
+        self._sides.fill(state, before + dt / 2)
+        half, faces, fixed = self._half, self._faces, (self._friction, self._metric, physics, dt, rain)
         written = self._new_depth, self._new_velocity, self._rate, self.record
         grid.fuse(
-            (scheme.predict, (half, *state, metric, physics, dt), 1),
+            (scheme.predict, (half, *state, *fixed), 1),
             (scheme.fluxes, (faces, half, self.depth, self.bed, physics.g), (1, 0)),
-            (scheme.correct, (*written, faces, half, *state, self.start, metric, physics, dt, time), 0),
-            where=where,
+            (scheme.correct, (*written, faces, half, *state, self._start, *fixed, time), 0),
+            where=self._near_water(),
         )
+
+    def _forget_wet_cells(self) -> None:
+        self._reached = self._start.owned > -math.inf
+        for spring in self._forcing.springs:
+            self._reached[spring.cells] = True
+        self._cells: Any = None
+        self._search_in = math.inf if self._forcing.rain else 0
+
+    def _near_water(self) -> Any:
+        """The cells that water can reach in this step; in the others a step would change nothing.
+
+        They are never dropped again, so both copies of the state hold zeros everywhere else.
+        """
+        if self._search_in <= 0:
+            self._reached |= self.depth.owned > 0
+            cells = self.grid.near(self._reached)
+            if self._cells is None or cells.boxes != self._cells.boxes:
+                self._cells = cells
+            self._search_in = math.inf if cells.boxes == self.grid.cells().boxes else _STEPS_PER_SEARCH - 1
+        self._search_in -= 1
+        return self._cells
+
+    def _move_ground(self, before: float, time: float) -> bool:
+        """The water rides on the bed. True if that moved."""
+        if (rise := self._ground.rise(before, time)) is None:
+            return False
+        self.bed.owned += rise
+        self.grid.exchange(self.bed)
+        return True
+
+    def _survey(self) -> None:
+        state = self.depth, self.velocity, self.bed, self._start
+        self.grid.apply(scheme.survey, self._rate, self.record, *state, self._metric, self.physics, self.time)

@@ -9,7 +9,7 @@ import numpy as np
 
 import hpcpar as hp
 from reference import field_of, noise
-from tsunami.cases import write_case
+from cases import write_case
 
 gpu, cpu = hp.init("gpu"), hp.init("cpu")
 folder, stand_in = Path(sys.argv[1]), hasattr(gpu.xp, "launches")

@@ -7,7 +7,7 @@ from hpcpar.comm.library import is_cuda_aware
 from launching import LIBRARIES, ROOT, run
 
 PARTS = ["halos", "reductions", "files", "kernels", "tsunami"]
-STAND_IN = {"NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": f"{ROOT}/tests/gpu/standin:{ROOT}/tests"}
+STAND_IN = {"NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": f"{ROOT}/tests/gpu/standin:{ROOT}/tests:{ROOT}/validation"}
 
 
 def compare(ranks, folder, parts, **options):
@@ -35,4 +35,4 @@ def test_the_route_follows_the_sites_variables(monkeypatch):
 def test_on_a_real_gpu(tmp_path, ranks):
     if hp.init().device != "gpu":
         pytest.skip("no GPU")
-    compare(ranks, tmp_path, PARTS, env={"PYTHONPATH": f"{ROOT}/tests"})
+    compare(ranks, tmp_path, PARTS, env={"PYTHONPATH": f"{ROOT}/tests:{ROOT}/validation"})

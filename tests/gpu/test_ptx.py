@@ -16,7 +16,7 @@ from hpcpar.device.cpu import Cpu
 from hpcpar.device.kernel import Kernel
 from hpcpar.grid import fusion
 from launching import ROOT
-from tsunami.cases import run_every_kernel
+from cases import run_every_kernel
 
 pytest.importorskip("numba_cuda")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from launching import HPCPAR, LIBRARIES, ROOT, launcher, run
-from tsunami.cases import hump, read, rough, write_case
+from cases import hump, read, rough, write_case
 
 PLUGIN = {"mpich": "pmi2", "openmpi": "pmix"}
 

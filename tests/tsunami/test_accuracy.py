@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hpcpar.solvers.tsunami import picture
-from tsunami.cases import FRICTIONLESS, WALLS, G, gauges, hump, rough, solve
+from cases import FRICTIONLESS, WALLS, G, gauges, hump, rough, solve
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import xarray
 import hpcpar as hp
 from hpcpar.solvers.tsunami import simulate
 from launching import HPCPAR, run
-from tsunami.cases import gauges, hump, read, rough, write_case
+from cases import gauges, hump, read, rough, write_case
 
 KEYS = """
 [boundary]

@@ -108,7 +108,9 @@ def __getattr__(name):
 
 
 cuda = SimpleNamespace(
-    runtime=SimpleNamespace(getDeviceCount=lambda: 2, getDeviceProperties=lambda index: {"name": b"stand-in"}),
+    runtime=SimpleNamespace(
+        getDeviceCount=lambda: 2, getDeviceProperties=lambda index: {"name": b"stand-in", "totalGlobalMem": 2**33}
+    ),
     Device=lambda index: SimpleNamespace(use=lambda: None),
     get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=_synchronize),
     alloc_pinned_memory=bytearray,

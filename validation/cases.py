@@ -11,20 +11,21 @@ WALLS = '[boundary]\nwest = "wall"\neast = "wall"\nsouth = "wall"\nnorth = "wall
 FRICTIONLESS = "[physics]\nmanning = 0\n"
 
 
-def write_case(folder, cells, size, bed, surface, end, keys="", corner=(0.0, 0.0)):
+def write_case(folder, cells, size, bed, surface, end, keys="", corner=(0.0, 0.0), coordinates="meters"):
     """A case on `cells` (along x, along y) squares of side `size`; `bed` and `surface` are functions of (x, y)."""
     folder.mkdir(parents=True, exist_ok=True)
     x, y = np.meshgrid(*(start + (np.arange(n) + 0.5) * size for start, n in zip(corner, cells, strict=True)))
     esri.write(folder / "bed.asc", bed(x, y) + 0 * x, corner, size)
     esri.write(folder / "surface.asc", surface(x, y) + 0 * x, corner, size)
-    text = f'[bed]\nfile = "bed.asc"\n[time]\nend = {end}\n[initial]\nsurface = "surface.asc"\n{keys}'
+    text = f'[bed]\nfile = "bed.asc"\ncoordinates = "{coordinates}"\n[time]\nend = {end}\n'
+    text += f'[initial]\nsurface = "surface.asc"\n{keys}'
     (folder / "case.toml").write_text(text)
     return folder / "case.toml"
 
 
 def read(out):
     with h5py.File(out / "result.nc", locking=False) as file:
-        return {name: dataset[...] for name, dataset in file.items()}
+        return {name: dataset[()] for name, dataset in file.items()}
 
 
 def gauges(out):

@@ -1,0 +1,70 @@
+"""The cells on the plane or on the sphere."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hpcpar as hp
+from hpcpar.solvers.tsunami.scheme import HALO
+
+EARTH_RADIUS = 6_371_000.0
+METERS_PER_DEGREE = EARTH_RADIUS * math.pi / 180
+_EARTH_SPIN = 7.2921e-5
+
+
+class Domain(NamedTuple):
+    """A (y, x) grid, in meters or in degrees."""
+
+    grid: hp.Grid
+    degrees: bool = False
+    crs: str | None = None
+
+    def centers(self, axis: int) -> NDArray[np.float64]:
+        """Of all cells along y (0) or x (1)."""
+        return self.grid.extent[axis][0] + (np.arange(self.grid.shape[axis]) + 0.5) * self.grid.spacing[axis]
+
+    def sizes(self) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
+        """In meters: each row's cell area, the length of each row of south and north faces, and a cell's height."""
+        (dy, dx), rows = self.grid.spacing, self.grid.shape[0]
+        if not self.degrees:
+            return np.full(rows, dx * dy), np.full(rows + 1, dx), dy
+        edges, width = np.radians(self.grid.extent[0][0] + np.arange(rows + 1) * dy), METERS_PER_DEGREE * dx
+        bands = 2 * np.cos(np.radians(self.centers(0))) * math.sin(math.radians(dy) / 2)
+        return EARTH_RADIUS * width * bands, width * np.cos(edges), METERS_PER_DEGREE * dy
+
+    def metric(self, coriolis: bool | float) -> NDArray[np.float64]:
+        """The scheme's `metric` for this rank's rows. Rows beyond an edge mirror those inside, as at a wall."""
+        (area, faces, height), rows = self.sizes(), self.grid.shape[0]
+        latitude = np.radians(self.centers(0)) if self.degrees else np.zeros(rows)
+        if coriolis is True and not self.degrees:
+            raise hp.InputError("on a bed in meters, physics.coriolis is the parameter f in 1/s, such as 1e-4")
+        spin = 2 * _EARTH_SPIN * np.sin(latitude) if coriolis is True else np.full(rows, float(coriolis))
+        inside = np.array([height / area, faces[:-1] / area, faces[1:] / area, spin, np.tan(latitude) / EARTH_RADIUS])
+        padded = np.pad(inside, ((0, 0), (HALO, HALO)), "symmetric")
+        for beyond in (slice(HALO), slice(-HALO, None)):
+            padded[1:3, beyond] = padded[2:0:-1, beyond].copy()
+        return padded[:, self.grid.slices[0].start : self.grid.slices[0].stop + 2 * HALO]
+
+    def longitude(self, x: float) -> float:
+        """An x as the grid counts it: a longitude may be given from -180 or from 0."""
+        return x + 360 * round((sum(self.grid.extent[1]) / 2 - x) / 360) if self.degrees else x
+
+    def locate(self, what: str, x: float, y: float) -> tuple[float, float]:
+        """A point in cells from the first cell's center, as (row, column)."""
+        (south, north), (west, east) = self.grid.extent
+        row, column = (y - south) / self.grid.spacing[0], (self.longitude(x) - west) / self.grid.spacing[1]
+        if not all(-1e-6 <= at <= n + 1e-6 for at, n in zip((row, column), self.grid.shape, strict=True)):
+            raise hp.InputError(
+                f"{what} at x = {x:.10g}, y = {y:.10g} is outside the domain, "
+                f"which is x from {west:.10g} to {east:.10g} and y from {south:.10g} to {north:.10g}"
+            )
+        return row - 0.5, column - 0.5
+
+    def place(self, owned_index: tuple[int, ...]) -> str:
+        """An owned cell's center, in words."""
+        y, x = (self.centers(axis)[self.grid.slices[axis]][n] for axis, n in enumerate(owned_index))
+        return f"x = {x:.10g}, y = {y:.10g}"

@@ -1,0 +1,67 @@
+"""Water that comes from outside: waves through the sides, rain, and inflows."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.io import series
+from hpcpar.io.series import Series
+from hpcpar.solvers.tsunami.case import Case, Inflow, Record
+from hpcpar.solvers.tsunami.domain import Domain
+
+_MM_PER_HOUR = 1e-3 / 3600
+
+
+def read(record: Record, unit: float = 1.0) -> Series:
+    """A file's series, or a constant for all time."""
+    if record.file is None:
+        found = Series(np.array([0.0, sys.float_info.max]), np.full(2, record.value))
+    else:
+        found = series.read(record.file, record.column)
+    return found._replace(values=found.values * (record.scale * unit))
+
+
+def _supply(record: Record, key: str, unit: float = 1.0) -> Series:
+    if (found := read(record, unit)).values.min() < 0:
+        raise hp.InputError(f"{key} cannot be negative, as it is at t = {found.times[found.values.argmin()]:g} s")
+    return found
+
+
+class Spring:
+    """A discharge in m^3/s, spread evenly over the cell at a point and those within a radius of it."""
+
+    def __init__(self, domain: Domain, inflow: Inflow) -> None:
+        self.discharge, grid = _supply(inflow.discharge, "inflow.discharge"), domain.grid
+        row, column = domain.locate("the inflow", inflow.x, inflow.y)
+        own = [min(max(round(at), 0), n - 1) for at, n in zip((row, column), grid.shape, strict=True)]
+        areas, _, height = domain.sizes()
+        north, east = (
+            (np.arange(grid.shape[0]) - row) * height,
+            (np.arange(grid.shape[1]) - column) * areas[own[0]] / height,
+        )
+        j, i = (
+            np.union1d(np.flatnonzero(abs(d) <= inflow.radius), [n]) for d, n in zip((north, east), own, strict=True)
+        )
+        j, i = (index.ravel() for index in np.meshgrid(j, i))
+        within = (np.hypot(north[j], east[i]) <= inflow.radius) | ((j == own[0]) & (i == own[1]))
+        self.area = float(areas[j[within]].sum())
+        rows, columns = grid.slices
+        mine = within & (rows.start <= j) & (j < rows.stop) & (columns.start <= i) & (i < columns.stop)
+        self.cells = grid.world.xp.asarray(j[mine] - rows.start), grid.world.xp.asarray(i[mine] - columns.start)
+        """Indices of this rank's owned cells."""
+
+
+class Forcing:
+    """All of it, in meters and seconds."""
+
+    def __init__(self, domain: Domain, case: Case) -> None:
+        self.waves = {name: read(side.wave) for name, side in case.boundary if side.wave}
+        self.rain = _supply(case.rain.mm_per_hour, "rain.mm_per_hour", _MM_PER_HOUR) if case.rain else None
+        self.springs = [Spring(domain, inflow) for inflow in case.inflow]
+        self.fastest_rise = float(
+            (self.rain.values.max() if self.rain else 0) + sum(s.discharge.values.max() / s.area for s in self.springs)
+        )
+        """The most that rain and inflows can deepen a cell in a second."""

@@ -1,0 +1,87 @@
+"""How earthquakes move the bed."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.io import dtopo
+from hpcpar.io.raster import Raster
+from hpcpar.solvers.tsunami import okada, resample, subfaults, terrain
+from hpcpar.solvers.tsunami.case import Case, Fault
+from hpcpar.solvers.tsunami.domain import METERS_PER_DEGREE, Domain
+from hpcpar.solvers.tsunami.scheme import HALO
+
+_ABOVE_LOWER_EDGE = {"top center": 1.0, "centroid": 0.5, "bottom center": 0.0}
+
+
+class Ground:
+    """Faults slip at once at their rupture times; a dtopo file's displacement is linear between its times."""
+
+    def __init__(self, domain: Domain, case: Case) -> None:
+        self._domain = domain
+        faults = [*case.fault, *(fault for given in case.subfaults for fault in subfaults.read(given))]
+        faults.sort(key=lambda fault: fault.rupture_time)
+        self._faults = [_place(domain, fault) for fault in faults]
+        self._ruptures = [fault.rupture_time for fault in faults]
+        self._films = [dtopo.read(given.file) for given in case.dtopo]
+        for film in self._films:
+            if not terrain.overlaps(domain, film[0][1]):
+                raise hp.InputError(f"{film[0][1].path} lies outside the domain")
+        self.times = sorted({*self._ruptures, *(time for film in self._films for time, _ in film)})
+        """When a motion begins, changes or ends."""
+        self._frame = functools.lru_cache(3 * len(self._films))(self._resample)
+
+    def rise(self, start: float, stop: float) -> Any:
+        """How far this rank's cells rise after `start` and up to `stop`; None if nothing moves anywhere."""
+        first, last = (bisect.bisect_right(self._ruptures, time) for time in (start, stop))
+        moving = [n for n, film in enumerate(self._films) if film[0][0] <= stop and start < film[-1][0]]
+        if first == last and not moving:
+            return None
+        domain, xp = self._domain, self._domain.grid.world.xp
+        uplift = domain.grid.field()
+        y, x = (np.pad(domain.centers(axis)[owned], HALO, "edge") for axis, owned in enumerate(domain.grid.slices))
+        per_y = METERS_PER_DEGREE if domain.degrees else 1.0
+        per_x = per_y * np.cos(np.radians(y) * domain.degrees)
+        points = xp.asarray(x), xp.asarray(y), xp.asarray(per_x), per_y
+        for fault in self._faults[first:last]:
+            domain.grid.apply(okada.add_uplift, uplift, *points, *fault)
+        for n in moving:
+            uplift.owned += self._displaced(n, stop) - self._displaced(n, start)
+        return uplift.owned
+
+    def _displaced(self, film: int, time: float) -> Any:
+        times = [time for time, _ in self._films[film]]
+        after = bisect.bisect_right(times, time)
+        if after in (0, len(times)):
+            return self._frame(film, after - 1) if after else 0.0
+        share = (time - times[after - 1]) / (times[after] - times[after - 1])
+        return (1 - share) * self._frame(film, after - 1) + share * self._frame(film, after)
+
+    def _resample(self, film: int, frame: int) -> Any:
+        raster: Raster = self._films[film][frame][1]
+        return self._domain.grid.world.xp.asarray(np.nan_to_num(resample.onto(self._domain, raster)))
+
+
+def _place(domain: Domain, fault: Fault) -> tuple[okada.Placement, okada.Rectangle]:
+    x, y = (fault.x, fault.y) if fault.longitude is None else (fault.longitude, fault.latitude)
+    if x is None or y is None or (fault.longitude is not None and not domain.degrees):
+        raise hp.InputError("on a bed in meters, a fault is placed by x and y, not by longitude and latitude")
+    strike, dip, rake = map(math.radians, (fault.strike, fault.dip, fault.rake))
+    width, down = 1000 * fault.width_km, 1000 * fault.width_km * _ABOVE_LOWER_EDGE[fault.reference]
+    depth = 1000 * fault.depth_km + down * math.sin(dip)
+    if depth < 0.99 * width * math.sin(dip):
+        raise hp.InputError(f"the fault at {x:g}, {y:g} sticks out of the ground; check its depth_km and reference")
+    east, north = down * math.cos(dip) * math.cos(strike), -down * math.cos(dip) * math.sin(strike)
+    if domain.degrees:
+        east, north = east / METERS_PER_DEGREE / math.cos(math.radians(y)), north / METERS_PER_DEGREE
+    at = okada.Placement(domain.longitude(x) + east, y + north, math.sin(strike), math.cos(strike))
+    slips = fault.slip * math.cos(rake), fault.slip * math.sin(rake), 0.0
+    cos_dip = math.cos(dip) if math.cos(dip) > 1e-6 else 0.0
+    depth = max(depth, width * math.sin(dip))
+    return at, okada.Rectangle(depth, 1000 * fault.length_km, width, math.sin(dip), cos_dip, *slips)

@@ -1,0 +1,76 @@
+"""The size of a case's source, from which its thresholds and the warning about resolution follow."""
+
+from __future__ import annotations
+
+import math
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcpar import InputError
+from hpcpar.solvers.tsunami.case import Case
+from hpcpar.solvers.tsunami.domain import Domain
+from hpcpar.solvers.tsunami.forcing import Forcing
+from hpcpar.solvers.tsunami.ground import Ground
+from hpcpar.solvers.tsunami.scheme import Physics
+from hpcpar.solvers.tsunami.sides import SIDES
+
+FEWEST_CELLS = 20
+"""In a wavelength; see the study in docs/tsunami-validation.md."""
+
+Values = NDArray[np.float64]
+
+
+def physics(domain: Domain, case: Case, bed: Values, surface: Values, ground: Ground, forcing: Forcing) -> Physics:
+    """The constants, with the thresholds that the case leaves open scaled to its water. Collective."""
+    world, wet, g = domain.grid.world, surface > bed, case.physics.gravity
+    deepest = world.max(float((surface - bed)[wet].max(initial=0)))
+    # A flood has no depth to start from, and thin sheets of rain must flow.
+    dry = case.physics.dry_depth or (1e-5 if forcing.fastest_rise or not deepest else min(1e-3, 1e-5 * deepest))
+
+    highest, lowest = (
+        world.max(float(surface[wet].max(initial=-math.inf))),
+        world.min(float(surface[wet].min(initial=math.inf))),
+    )
+    level = min(max(case.initial.sea_level or 0, lowest), highest)  # the sea's, or the nearest that this water reaches
+    rise = ground.rise(-math.inf, math.inf)
+    source = np.where(wet, surface - level + (0 if rise is None else world.to_host(rise)), 0)
+    amplitude = max([world.max(float(np.abs(source).max())), *(np.abs(w.values).max() for w in forcing.waves.values())])
+
+    cells = min(
+        [
+            _cells_across(domain, source, wet),
+            *(_cells_along(domain, n, surface - bed, forcing, g) for n in forcing.waves),
+        ]
+    )
+    if cells < FEWEST_CELLS:
+        world.print(
+            f"hpcpar: warning: the source has about {cells:.0f} cells to a wavelength, and with fewer than "
+            f"{FEWEST_CELLS} a wave soon loses height; raise grid.cells",
+            file=sys.stderr,
+        )
+    return Physics(g, dry, case.output.arrival_threshold or float(0.01 * amplitude) or dry)
+
+
+def _cells_across(domain: Domain, source: Values, wet: NDArray[np.bool_]) -> float:
+    """The cells in the wavelength of a sine wave with the source's ratio of slope to height."""
+    world = domain.grid.world
+    steps = (np.diff(source, axis=0) * (wet[1:] & wet[:-1]), np.diff(source, axis=1) * (wet[:, 1:] & wet[:, :-1]))
+    height, slope = world.sum(float(np.square(source).sum())), world.sum(float(sum(np.square(s).sum() for s in steps)))
+    return 2 * math.pi * math.sqrt(height / slope) if slope else math.inf
+
+
+def _cells_along(domain: Domain, side: str, depth: Values, forcing: Forcing, g: float) -> float:
+    """The same for an incident wave, in the deepest water on its side."""
+    (axis, end), wave, grid = SIDES[side], forcing.waves[side], domain.grid
+    on_edge = grid.slices[axis].start == 0 if end == "low" else grid.slices[axis].stop == grid.shape[axis]
+    deepest = grid.world.max(float(depth.take(0 if end == "low" else -1, axis).max()) if on_edge else 0.0)
+    if deepest <= 0:
+        raise InputError(f"the {side} side is dry, so no wave can come through it; check bed.positive")
+    spans, changes = np.diff(wave.times), np.diff(wave.values)
+    if not (slope := (changes[spans > 0] ** 2 / spans[spans > 0]).sum()):
+        return math.inf
+    period = 2 * math.pi * math.sqrt(np.trapezoid(wave.values**2, wave.times) / slope)
+    areas, _, height = domain.sizes()
+    return float(period * math.sqrt(g * deepest) / (areas.max() / height if axis else height))
