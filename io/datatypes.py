@@ -1,4 +1,4 @@
-"""MPI datatypes for boxes of arrays, in memory and in files."""
+"""The types of arrays, for NumPy and for MPI."""
 
 from __future__ import annotations
 
@@ -6,6 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+from hpcpar.io.errors import InputError
+
+
+def converted(values: NDArray[Any], dtype: np.dtype[Any], what: str) -> NDArray[Any]:
+    """The values in C order as `dtype`, refusing integers that it would wrap around."""
+    result = np.ascontiguousarray(values, dtype)
+    if dtype.kind in "iu" and values.dtype != dtype and not np.array_equal(result, values):
+        raise InputError(f"{what} holds numbers that do not fit {dtype}")
+    return result
 
 
 def subarray(dtype: np.dtype[Any], shape: Sequence[int], box: Sequence[tuple[int, int]]) -> Any:

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcpar.io import clock
-from hpcpar.io.datatypes import subarray
+from hpcpar.io.datatypes import converted, subarray
 from hpcpar.io.errors import InputError, RunError
 from hpcpar.io.together import sync, together
 
@@ -206,7 +206,7 @@ def read(comm: Intracomm, path: Path, name: str, block: Block) -> None:
     with together(comm, doing), open_for_reading(path) as file:  # chunked, compressed or of another type
         for slab in slabs(block.values.shape, dtype.itemsize):
             window = tuple(slice(lo + s.start, lo + s.stop) for lo, s in zip(block.start, slab, strict=True))
-            block.values[slab] = block.from_host(file[name][window].astype(dtype))
+            block.values[slab] = block.from_host(converted(file[name][window], dtype, f"{name!r} in {path}"))
 
 
 @contextlib.contextmanager

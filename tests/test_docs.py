@@ -39,6 +39,14 @@ def test_acoustic(tmp_path):
     assert 10 * np.argmax(at_source_depth) == pytest.approx(1500 * 0.6, abs=30)
 
 
+def test_flood(tmp_path):
+    remain = float(example("tsunami/flood.py", 2, tmp_path / "2").split()[0])
+    area = 403 * 344 * (6_371_000 * np.radians(1 / 1200)) ** 2 * np.cos(np.radians(36.59))
+    fallen = (area * (750 + 2500 + 500) / 60 / 1000 + 200 * 3600) / 1e6
+    assert 0.9 * fallen < remain < fallen
+    assert (tmp_path / "2/flood/animation.gif").read_bytes().startswith(b"GIF")
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name)
 def test_python_snippets(page, tmp_path):
     """A page's snippets are one program."""

@@ -34,8 +34,9 @@ def test_one_rank_leaves(tmp_path, library, leaver, action, waiting, status, mes
     assert all(message in ended.stderr for message in messages), ended.stderr
 
 
-def test_a_rank_leaves_a_split_world(tmp_path):
-    text = "part = world.split(world.rank > 0)\nif world.rank == 2: sys.exit()\npart.max(1)"
+@pytest.mark.parametrize("made", ["world.split(world.rank > 0).comm", "world.comm.Create_cart([3])"])
+def test_a_rank_leaves_another_communicator(tmp_path, made):
+    text = f"part = {made}\nif world.rank == 2: sys.exit()\npart.Barrier()"
     assert "rank 2 on" in job(tmp_path, text, status=1).stderr
 
 

@@ -25,6 +25,9 @@ def whole(raster):
         CLEAN.replace(" ", ";").replace("ncols;3", "ncols;3;"),
         CLEAN.replace(" ", ", "),
         CLEAN.replace("3\n4 ", "3 4\n"),
+        "3 ncols\n2 nrows\n11 xll\n21 yll\n2 cellsize\n9 nodata_value\n1.5\n2\n3\n4\n9\n6D+1\n",
+        "3 mx\n2 my\n10 xllcorner\n20 yllcorner\n2 2 cellsize\n9 nodata_value\n1.5 2 3\n4 9 60\n",
+        "3\n2\n11\n21\n2\n9\n1.5 2 3\n4 9 60\n",
         CLEAN.replace("xllcorner 10", "xllcenter 11").replace("cellsize 2", "dx 2\ndy 2"),
     ],
 )

@@ -183,3 +183,36 @@ def test_the_cache_survives_races_damage_and_edits(tmp_path):
 def test_a_kernel_on_the_command_line():
     text = "import hpcpar as hp\n@hp.kernel\ndef f(i, u): u[i] = i / 2\ng = hp.Grid(hp.init('cpu'), 3)\n"
     assert run(0, sys.executable, "-c", text + "g.apply(f, u := g.field('f4')); print(u.sum())").stdout == "3.0\n"
+
+
+def test_threads_pass_on_exceptions_and_take_any_argument():
+    @hp.kernel
+    def rate(i, j, u, constants, extent):  # named as an attribute that it reads
+        if i == 290 and constants.count:
+            raise ValueError("too far")
+        u[i, j] = constants.rate + extent[1][1]
+
+    grid = hp.Grid(hp.init("cpu", threads=3), (300, 300))
+    grid.apply(rate, u := grid.field(), Constants(2.0, 0), grid.extent)
+    assert u.sum() == 3 * 300 * 300
+    with pytest.raises(ValueError, match="too far"):
+        grid.apply(rate, u, Constants(2.0, 1), grid.extent)
+
+
+def test_the_cache_sees_enums_ufuncs_and_modules_with_standard_names(tmp_path):
+    text = """
+        import enum, numba, wave
+        Kind = enum.IntEnum("Kind", {{"A": {}}})
+        triple = numba.vectorize(lambda x: x * {})
+
+        @hp.kernel
+        def f(i, u):
+            u[i] = Kind.A + triple(10) + wave.HEIGHT
+
+        grid = hp.Grid(hp.init("cpu"), 1)
+        grid.apply(f, u := grid.field())
+        print(u.sum())
+    """
+    for a, b, height in [(1, 1, 100), (2, 1, 100), (2, 2, 100), (2, 2, 2000)]:
+        (tmp_path / "wave.py").write_text(f"HEIGHT = {height}")
+        assert float(run(0, *script(tmp_path, text.format(a, b))).stdout) == a + 10 * b + height

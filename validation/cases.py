@@ -47,24 +47,30 @@ def hump(x, y):
     return 0.8 * np.exp(-((x - 30) ** 2 + (y - 12) ** 2) / 30)
 
 
-def run_every_kernel(world, folder, precision):
-    solve(
-        world,
-        folder / "channel",
-        (9, 2),
-        1.0,
-        lambda x, y: -x,
-        lambda x, y: 0,
-        0.1,
-        f'[numerics]\nprecision = "{precision}"',
-    )
-    solve(
-        world,
-        folder,
-        (9, 8),
-        1.0,
-        rough,
-        hump,
-        0.1,
-        f'[boundary]\nwest = "wall"\n[numerics]\nprecision = "{precision}"',
-    )
+EVERYTHING = """
+[boundary]
+west = "wall"
+east = { wave = 0.1 }
+[[fault]]
+x = 4.0
+y = 2.0
+depth_km = 0.002
+strike = 20
+dip = 30
+rake = 80
+slip = 0.5
+length_km = 0.004
+width_km = 0.002
+rupture_time = 0.1
+[[inflow]]
+x = 7.5
+y = 4.5
+discharge = 0.2
+[physics]
+coriolis = 0.1
+[[gauge]]
+name = "a"
+x = 3.2
+y = 2.1
+"""
+"""Keys for every kind of source but rain, in a domain of at least 8 x 5 m."""

@@ -44,7 +44,7 @@ def lake_on_the_sphere(world, folder):
 
 
 def wave_on_the_sphere(world, folder, cells):
-    """The relative L1 error of a small circular wave at 50 degrees north, against its series of Legendre polynomials."""
+    """The relative L1 error of a small circular wave at 50 degrees north, against its Legendre series."""
     radius, depth, end = 6_371_000, 4000, 6000
 
     def cosine(lon, lat):
@@ -68,7 +68,7 @@ def wave_on_the_sphere(world, folder, cells):
 
 
 def rain_on_a_slope(world, folder, cells):
-    """The relative L1 error of the steady depth against the kinematic wave's, (r x n / sqrt(S))^(3/5), on a 10% slope."""
+    """The relative L1 error of the steady depth on a 10% slope, against the kinematic (r x n / sqrt(S))^0.6."""
     keys = '[boundary]\nwest = "wall"\n[rain]\nmm_per_hour = 100\n[physics]\nmanning = 0.03'
     result = solve(world, folder, (cells, 1), 1000 / cells, lambda x, y: 100 - 0.1 * x, lambda x, y: -1, 4000, keys)
     exact = (0.1 / 3600 * result["x"] * 0.03 / np.sqrt(0.1)) ** 0.6

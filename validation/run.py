@@ -8,13 +8,13 @@ import shutil
 import sys
 from pathlib import Path
 
-import closed_forms
-import measured
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+import closed_forms
 import hpcpar as hp
+import measured
 
 ROOT = Path(__file__).parents[1]
 OUT, IMAGES = ROOT / "out/validation", ROOT / "docs/images"
@@ -96,9 +96,7 @@ def resolution(world):
     found = np.array(
         [[closed_forms.traveling_wave(world, OUT / f"sine {n} {d}", n, d) for d in distances] for n in sizes]
     )
-    print(
-        "\n| cells to a wavelength | height lost after 1, 10, 30 wavelengths | lag, of a wavelength | relative run time |"
-    )
+    print("\n| cells to a wavelength | height lost after 1, 10, 30 wavelengths | lag, of a wavelength | run time |")
     print("|---|---|---|---|")
     for n, (lost, lag) in zip(sizes, found.swapaxes(1, 2), strict=True):
         print(f"| {n} | {percents(lost)} | {percents(lag)} | {(n / 20) ** 3:.2g} |")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _HIGHEST = 2**63 - 1
+_CALLS = ("sum", "min", "max", "a check of settings")
 
 
 def limbs_of(value: float) -> NDArray[np.int64]:
@@ -56,10 +57,32 @@ def exact_sum(comm: Intracomm, real: NDArray[np.int64], imaginary: NDArray[np.in
     total[0, :-1], total[0, -1] = real, not whole
     if imaginary is not None:
         total[1, :-1], total[1, -1] = imaginary, True
+    _greatest(comm, "sum")  # small, and so a check that all ranks are here for a sum
     comm.Allreduce(mpi().IN_PLACE, total)
     if total[1, -1]:
         return complex(value_of(total[0], whole=False), value_of(total[1], whole=False))
     return value_of(total[0], whole=not total[0, -1])
+
+
+def _greatest(comm: Intracomm, call: str, *numbers: int) -> list[int]:
+    """The greatest over ranks of up to three integers.
+
+    Every small reduction begins with this one message, whose tag shows ranks that are in different calls.
+    MPI itself would combine their buffers into nonsense.
+    """
+    tag = _CALLS.index(call)
+    found = np.array([tag, -tag, *numbers, *[0] * (3 - len(numbers))], np.int64)
+    comm.Allreduce(mpi().IN_PLACE, found, mpi().MAX)
+    highest, lowest, *results = map(int, found)
+    if highest != -lowest:
+        raise RuntimeError(f"ranks are in different collective calls: {_CALLS[-lowest]} and {_CALLS[highest]}")
+    return results[: len(numbers)]
+
+
+def all_equal(comm: Intracomm, number: int) -> bool:
+    """Whether all ranks give the same integer."""
+    highest, lowest = _greatest(comm, "a check of settings", number, -number)
+    return highest == -lowest
 
 
 def _ordered(bits: Any) -> Any:
@@ -72,9 +95,9 @@ def extreme(comm: Intracomm, value: float, *, largest: bool) -> Any:
     sign = 1 if largest else -1
     key = _HIGHEST if value != value else _ordered(struct.unpack("q", struct.pack("d", sign * value + 0.0))[0])
     beyond_float = isinstance(value, int) and abs(value) >= 2**53
-    found = np.array([key, isinstance(value, float), beyond_float], np.int64)
-    comm.Allreduce(mpi().IN_PLACE, found, mpi().MAX)
-    key, any_float, any_beyond = found.tolist()
+    key, any_float, any_beyond = _greatest(
+        comm, "max" if largest else "min", key, isinstance(value, float), beyond_float
+    )
     if any_beyond and not any_float:
         return comm.allreduce(value, op=max if largest else min)
     result = sign * struct.unpack("d", struct.pack("q", _ordered(key)))[0] + 0.0

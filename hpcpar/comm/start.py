@@ -32,7 +32,9 @@ def init(
     endings.install()
     # A CUDA-aware MPI ties itself to the current GPU as it starts, so the GPU is chosen first.
     local_rank = library.launcher_local_rank()
-    gpu = find_gpu(local_rank) if device in ("auto", "gpu") and local_rank is not None else None
+    gpu: Device | InputError | None = None
+    if device in ("auto", "gpu") and (comm is not None or local_rank is not None):
+        gpu = find_gpu(local_rank if comm is None else None)  # a host code has chosen its GPU already
     MPI = library.mpi()
     embedded = comm is not None
     if comm is None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class WatchedComm(MPI.Intracomm):
-    """Behaves as any communicator. Those made from it by `Dup` and `Split` are watched too."""
+    """Behaves as any communicator. Those made from it are watched too."""
 
     watch: Watch | None = None
     key: Hashable = None
@@ -37,14 +37,26 @@ class WatchedComm(MPI.Intracomm):
         number = watch.calls[self.key] = watch.calls[self.key] + 1
         return watch.waiting(Wait(operation, self.key, number), call, args, options)
 
-    def Dup(self, info: MPI.Info | None = None) -> Self:
-        return self._child(self.collectively("Dup", super().Dup, info), None)
 
-    def Split(self, color: int = 0, key: int = 0) -> Self:
-        return self._child(self.collectively("Split", super().Split, color, key), color)
+def _constructor(name: str) -> Callable[..., Any]:
+    method = getattr(MPI.Intracomm, name)
 
-    def _child(self, comm: MPI.Intracomm, color: int | None) -> Self:
-        return self.of(comm, self.watch, (self.key, self.watch and self.watch.calls[self.key], color))
+    @functools.wraps(method)
+    def watched(self: WatchedComm, *args: Any, **options: Any) -> Any:
+        made = self.collectively(name, method, self, *args, **options)
+        if self.watch is None or not made:
+            return made
+        group = made.Get_group()
+        (leader,) = group.Translate_ranks([0], self.watch.group)
+        group.Free()
+        kind = _WatchedCartcomm if isinstance(made, MPI.Cartcomm) else WatchedComm
+        return kind.of(made, self.watch, (self.key, self.watch.calls[self.key], leader))
+
+    return watched
+
+
+class _WatchedCartcomm(WatchedComm, MPI.Cartcomm):
+    pass
 
 
 def _collective(name: str) -> Callable[..., Any]:
@@ -77,8 +89,10 @@ def _pairwise(name: str, parameter: str, position: int) -> Callable[..., Any]:
 
 _PICKLING = ("barrier", "bcast", "gather", "scatter", "allgather", "alltoall", "reduce", "allreduce", "scan", "exscan")
 _OTHERS = ("Gatherv", "Scatterv", "Allgatherv", "Alltoallv", "Alltoallw", "Reduce_scatter", "Reduce_scatter_block")
-for _name in (*_PICKLING, *map(str.capitalize, _PICKLING), *_OTHERS, "Split_type", "Create", "Create_cart"):
+for _name in (*_PICKLING, *map(str.capitalize, _PICKLING), *_OTHERS):
     setattr(WatchedComm, _name, _collective(_name))
+for _name in ("Dup", "Split", "Split_type", "Create", "Create_cart"):
+    setattr(WatchedComm, _name, _constructor(_name))
 for _name, _parameter, _position in [
     ("Send", "dest", 1),
     ("Ssend", "dest", 1),

@@ -55,7 +55,8 @@ class World:
     def sum(self, value: Any) -> Any:
         """The sum over ranks of a number, exactly rounded; or of each element of an array, in MPI's order."""
         if np.ndim(value):
-            total = np.array(host := self._alike(value), np.int64 if host.dtype.kind == "b" else None, order="C")
+            host = self._alike(value)
+            total = np.array(host, np.zeros(0, host.dtype).sum().dtype, order="C")  # small integers widen, as in NumPy
             self.comm.Allreduce(library.mpi().IN_PLACE, total)
             return self._like(value, total)
         number = _number(value)
@@ -95,7 +96,8 @@ class World:
         numbers: dict[Hashable, int] = {}
         partition = tuple(numbers.setdefault(c, len(numbers)) for c in self.comm.allgather(color))
         if partition not in self._parts:  # MPI has few communicators to give, so each partition is made once
-            self._parts[partition] = World(self.comm.Split(partition[self.rank], self.rank), self._backend)
+            part: Any = self.comm.Split(partition[self.rank], self.rank)
+            self._parts[partition] = World(part, self._backend)
         return self._parts[partition]
 
     def mesh(self, **axes: int) -> Mesh:
@@ -114,9 +116,7 @@ class World:
     def _agree(self, what: str, settings: dict[str, Any]) -> None:
         """Raise on every rank unless all give the same settings. One small message, when they do."""
         digest = int.from_bytes(hashlib.sha256(repr((what, settings)).encode()).digest()[:7])
-        bounds = np.array([digest, -digest])
-        self.comm.Allreduce(library.mpi().IN_PLACE, bounds, library.mpi().MAX)
-        if bounds[0] == -bounds[1]:
+        if reductions.all_equal(self.comm, digest):
             return
         everyone = self.comm.allgather({"call": what} | settings)
         key = next((k for k in everyone[0] if len({repr(s.get(k)) for s in everyone}) > 1), None)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
 import numpy as np
@@ -35,30 +35,6 @@ def _cut(box: Box, axis: int, parts: int) -> list[Box]:
     lo, hi = box[axis]
     edges = sorted({lo + (hi - lo) * part // parts for part in range(parts + 1)})
     return [(*box[:axis], span, *box[axis + 1 :]) for span in itertools.pairwise(edges)]
-
-
-def _launch(
-    kernel: Kernel,
-    variant: Variant,
-    fused: tuple[tuple[Stage, ...], tuple[Ring, ...]] | None,
-    args: Sequence[Any],
-    work: tuple[NDArray[np.int64], int],
-) -> None:
-    tiles, threads = work
-    threaded = threads > 1 and not variant.checked  # an exception cannot leave a threaded loop
-    if (compiled := kernel.compiled.get((variant, fused, threaded))) is None:
-        from hpcpar.device import loops
-
-        if fused:
-            compiled = loops.compile_fused(*fused, variant, threaded=threaded)
-        else:
-            compiled = loops.compile_kernel(kernel, variant, threaded=threaded)
-        kernel.compiled[variant, fused, threaded] = compiled
-    if threaded:
-        import numba
-
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    compiled(tiles, *args)
 
 
 class Cpu(Device):
@@ -90,31 +66,51 @@ class Cpu(Device):
     def synchronize(self) -> None:
         pass
 
-    def tile(self, boxes: Sequence[Box]) -> tuple[NDArray[np.int64], int]:
+    def tile(self, boxes: Sequence[Box]) -> list[NDArray[np.int64]]:
         cells = sum(math.prod(hi - lo for lo, hi in box) for box in boxes)
-        threads = max(1, min(self.threads, cells // _CELLS_PER_THREAD))
-        shares: list[list[Box]] = [[] for _ in range(threads)]
+        shares: list[list[Box]] = [[] for _ in range(self._threads_for(cells))]
         for box in boxes:
             sizes = [hi - lo for lo, hi in box]
-            axis = next((a for a, n in enumerate(sizes) if n >= 4 * threads), sizes.index(max(sizes)))
-            for share, part in zip(shares, _cut(box, axis, threads), strict=False):
+            axis = next((a for a, n in enumerate(sizes) if n >= 4 * len(shares)), sizes.index(max(sizes)))
+            for share, part in zip(shares, _cut(box, axis, len(shares)), strict=False):
                 across = math.prod(hi - lo for lo, hi in part[1:])
                 columns = -(-across // (TILE_WIDTH if len(box) == 2 else _CELLS_PER_PLANE))
                 share += _cut(part, 1, columns) if columns > 1 else [part]
-        # Numba gives each thread an equal run of tiles, so shares are padded to one length with empty ones.
-        tiles = np.zeros((threads, max(map(len, shares)), len(boxes[0]), 2), np.int64)
-        for row, share in zip(tiles, shares, strict=True):
-            row[: len(share)] = np.reshape(share, (-1, *row.shape[1:]))
-        return tiles.reshape(-1, *tiles.shape[2:]), threads
+        return [np.array(share, np.int64) for share in shares if share]
+
+    def _threads_for(self, cells: int) -> int:
+        """Threads are woken one after the other, so twice as many need four times the work."""
+        return max(1, min(self.threads, math.isqrt(cells // _CELLS_PER_THREAD)))
+
+    def _together(self, function: Callable[..., Any], shares: Sequence[Any], *args: Any) -> list[Any]:
+        """`function(share, *args)` for each share, on a thread of its own. Exceptions come through."""
+        others = [self._pool.submit(function, share, *args) for share in shares[1:]]
+        try:
+            return [function(shares[0], *args), *(other.result() for other in others)]
+        except BaseException:
+            futures.wait(others)
+            raise
 
     def bind(self, kernel: Kernel, variant: Variant, args: Sequence[Any]) -> Callable[[Any], None]:
-        return functools.partial(_launch, kernel, variant, None, args)
+        if (compiled := kernel.compiled.get(variant)) is None:
+            from hpcpar.device.loops import compile_kernel
+
+            compiled = kernel.compiled[variant] = compile_kernel(kernel, variant)
+        return functools.partial(self._launch, compiled, args)
 
     def bind_fused(
         self, stages: tuple[Stage, ...], rings: tuple[Ring, ...], variant: Variant, args: Sequence[Any]
     ) -> Callable[[Any], None]:
         """As `bind`, for 2D kernels that share one sweep; `args` are all of theirs that are no rings."""
-        return functools.partial(_launch, stages[-1].kernel, variant, (stages, rings), args)
+        known = stages[-1].kernel.compiled
+        if (compiled := known.get((variant, stages, rings))) is None:
+            from hpcpar.device.loops import compile_fused
+
+            compiled = known[variant, stages, rings] = compile_fused(stages, rings, variant)
+        return functools.partial(self._launch, compiled, args)
+
+    def _launch(self, compiled: Any, args: Sequence[Any], shares: Sequence[Any]) -> None:
+        self._together(compiled, shares, *args)
 
     def mover(self, pairs: Sequence[tuple[Region, Region]], *, add: bool = False) -> Callable[[Array, Array], None]:
         move, table = _compiled(regions.move), regions.table(pairs)
@@ -124,7 +120,7 @@ class Cpu(Device):
         add = _compiled(limbs.total_of_floats if a.dtype.kind == "f" else limbs.total_of_integers)
         pair = regions.table([(region_a, region_b)])[0]
         axis = int(np.argmax(pair[regions.SHAPE : regions.SHAPE + regions.AXES] > 1))
-        threads = max(1, min(self.threads, region_a.size // (32 * _CELLS_PER_THREAD)))
+        threads = self._threads_for(region_a.size // 4)
 
         def share(box: Box) -> NDArray[np.int64]:
             ((lo, hi),) = box
@@ -136,8 +132,8 @@ class Cpu(Device):
             return total
 
         shares = _cut(((0, int(pair[regions.SHAPE + axis])),), 0, threads)
-        return share(shares[0]) if threads == 1 else np.add.reduce(list(self._pool.map(share, shares)))
+        return np.asarray(sum(self._together(share, shares)))
 
     @functools.cached_property
-    def _pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self.threads)
+    def _pool(self) -> futures.ThreadPoolExecutor:
+        return futures.ThreadPoolExecutor(self.threads)

@@ -1,4 +1,4 @@
-"""Compile a kernel into a vectorized, threaded loop nest for the CPU."""
+"""Compile a kernel into a vectorized loop nest for the CPU, which threads can run side by side."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def _inline(variant: Variant) -> Any:
     return numba.njit(forceinline=True, boundscheck=variant.checked, **_INNER)
 
 
-def _entry(function: Function, *, parallel: bool = False) -> Any:
-    dispatcher = numba.njit(parallel=parallel, **_OPTIONS)(function)
+def _entry(function: Function) -> Any:
+    dispatcher = numba.njit(**_OPTIONS)(function)
     dispatcher._cache = DiskCache(function.__qualname__)
     return dispatcher
 
@@ -47,7 +47,7 @@ def compile_function(function: Function) -> Any:
     return _entry(_translation(Variant(0))(function))
 
 
-def compile_kernel(kernel: Kernel, variant: Variant, *, threaded: bool) -> Any:
+def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
     """A function of (tiles, *args) that runs the kernel on every cell of an (n, ndim, 2) array of boxes."""
     cell = _translation(variant)(kernel.py_func)
     args = "".join(f"a{n}, " for n in range(len(kernel.parameters) - variant.ndim))
@@ -58,10 +58,10 @@ def compile_kernel(kernel: Kernel, variant: Variant, *, threaded: bool) -> Any:
     lines += [f"{' ' * variant.ndim}row(({indices}), box[-1, 0], box[-1, 1], ({args}))"]
     row = _row_loop(_inline(variant)(cell), variant)
     tile = numba.njit(**_INNER)(define("\n".join(lines), f"{cell.__qualname__}_tile", {"row": row}))
-    return _launcher(tile, args, threaded)
+    return _launcher(tile, args)
 
 
-def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Variant, *, threaded: bool) -> Any:
+def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Variant) -> Any:
     """As `compile_kernel`, for 2D stages whose arguments, other than rings, follow one another in *args.
 
     The sweep goes up a tile row by row, with each stage as far ahead as later ones may read its results.
@@ -88,13 +88,12 @@ def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Varia
     namespace["sweep"] = numba.njit(**_INNER)(define(source, f"sweep_{digest[:32]}", namespace))
     memory = "".join(f"np.empty({size(ring)}, np.{np.dtype(ring.dtype).type.__name__}), " for ring in rings)
     tile = define(f"def tile(box, {args}):\n sweep(box, {memory}{args})", f"fused_{digest[:32]}", namespace)
-    return _launcher(numba.njit(no_cpython_wrapper=True, **_OPTIONS)(tile), args, threaded)
+    return _launcher(numba.njit(no_cpython_wrapper=True, **_OPTIONS)(tile), args)
 
 
-def _launcher(tile: Any, args: str, threaded: bool) -> Any:
-    source = f"def launch(tiles, {args}):\n for t in prange(len(tiles)):\n  tile(tiles[t], {args})"
-    name = f"{tile.__qualname__}_{'threaded' if threaded else 'serial'}"
-    return _entry(define(source, name, {"tile": tile, "prange": numba.prange}), parallel=threaded)
+def _launcher(tile: Any, args: str) -> Any:
+    source = f"def launch(tiles, {args}):\n for t in range(len(tiles)):\n  tile(tiles[t], {args})"
+    return _entry(define(source, f"{tile.__qualname__}_launch", {"tile": tile}))
 
 
 class _Distinct(ir.MDValue):  # type: ignore[misc]

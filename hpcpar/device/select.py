@@ -6,8 +6,8 @@ from hpcpar.device.base import Device
 from hpcpar.io.errors import InputError, missing_extra
 
 
-def find_gpu(local_rank: int) -> Device | InputError:
-    """The GPU for the n-th rank of a node, or the reason that there is none."""
+def find_gpu(local_rank: int | None) -> Device | InputError:
+    """The GPU for the n-th rank of a node, or with None the current one; or the reason that there is none."""
     try:
         import cupy
 
@@ -18,4 +18,4 @@ def find_gpu(local_rank: int) -> Device | InputError:
         return InputError(f"{missing_extra('GPU support', 'cuda13')}, or `cuda12` for CUDA 12")
     except RuntimeError as error:
         return InputError(f"no GPU was found ({error}); run on a node that has one, or with the device cpu")
-    return Gpu(local_rank % visible)
+    return Gpu(cupy.cuda.runtime.getDevice() if local_rank is None else local_rank % visible)

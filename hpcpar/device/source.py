@@ -5,10 +5,13 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import dis
+import enum
 import hashlib
 import inspect
 import pickle
 import sys
+import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,8 +20,6 @@ from hpcpar.device.base import Variant
 from hpcpar.device.rewrite import CheckIndices, SinglePrecision
 
 Function = Callable[..., Any]
-
-_COMPILER_KNOWS = {"numpy", "numba", "scipy", *sys.stdlib_module_names}
 
 
 class Translation:
@@ -42,12 +43,15 @@ class Translation:
             if (done := self._done[function]) is None:
                 raise TypeError(f"{function.__name__} calls itself; kernels cannot be recursive")
             return done
+        if function.__code__.co_kwonlyargcount:
+            raise TypeError(f"{function.__name__} has keyword-only parameters, which a kernel's helper cannot")
         self._done[function] = None
         scope = _scope(function)
         digest = hashlib.sha256(repr((self._variant, function.__defaults__)).encode())
         digest.update(repr(_behavior(function.__code__)).encode())
-        names = sorted(set(_names(function.__code__)))
-        bound = {name: self._bind(scope[name], names, digest) for name in names if name in scope}
+        attributes = sorted(set(_names(function.__code__, ("LOAD_ATTR", "LOAD_METHOD"))))
+        names = sorted({*_names(function.__code__, ("LOAD_GLOBAL",)), *function.__code__.co_freevars})
+        bound = {name: self._bind(scope[name], attributes, digest) for name in names if name in scope}
         copy = self._rewrite(function, scope, bound | self._runtime)
         copy.__defaults__ = function.__defaults__
         copy.__qualname__ = f"{function.__name__.strip('<>')}_{digest.hexdigest()[:32]}"
@@ -59,20 +63,24 @@ class Translation:
         """What a global name stands for in compiled code."""
         if inspect.ismodule(value):
             digest.update(value.__name__.encode())
-            if _package(value.__name__) in _COMPILER_KNOWS or value in parents:
+            if _compiler_knows(value.__name__) or value in parents:
                 return value
             module = types.ModuleType(value.__name__)
             for name in filter(vars(value).__contains__, names):
                 setattr(module, name, self._bind(getattr(value, name), names, digest, (*parents, value)))
             return module
         function = getattr(value, "py_func", value)  # kernels and Numba's own functions can be helpers
-        if inspect.isfunction(function) and _package(function.__module__) not in _COMPILER_KNOWS:
+        if inspect.isfunction(function) and not _compiler_knows(function.__module__):
             copy = self(function)
             digest.update(copy.__qualname__.encode())
             if function not in self._helpers:
                 self._helpers[function] = self._jit(copy)
             return self._helpers[function]
-        if callable(value):
+        if inspect.isfunction(inner := getattr(getattr(value, "_dispatcher", None), "py_func", None)):  # @vectorize
+            digest.update(self(inner).__qualname__.encode())
+        elif isinstance(value, enum.EnumType):
+            digest.update(repr(dict(value.__members__)).encode())
+        elif callable(value):
             digest.update(repr([getattr(value, a, None) for a in ("__module__", "__name__", "_fields")]).encode())
         else:
             with contextlib.suppress(pickle.PicklingError, TypeError):  # then no compiler takes it either
@@ -105,8 +113,12 @@ def define(source: str, name: str, namespace: dict[str, Any]) -> Function:
     return function
 
 
-def _package(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+def _compiler_knows(module: str | None) -> bool:
+    """Whether a module is NumPy's, Numba's, SciPy's or Python's own, and not a user's of the same name."""
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    standard = package in sys.stdlib_module_names and (not file or file.startswith(sysconfig.get_path("stdlib")))
+    return standard or package in ("numpy", "numba", "scipy")
 
 
 def _scope(function: Function) -> dict[str, Any]:
@@ -114,11 +126,11 @@ def _scope(function: Function) -> dict[str, Any]:
     return function.__globals__ | {name: cell.cell_contents for name, cell in cells}
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names + code.co_freevars
+def _names(code: types.CodeType, operations: tuple[str, ...]) -> Iterator[str]:
+    yield from (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname in operations)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _names(constant, operations)
 
 
 def _behavior(code: types.CodeType) -> tuple[Any, ...]:

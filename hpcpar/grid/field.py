@@ -15,7 +15,9 @@ from hpcpar.device.cpu import Cpu
 from hpcpar.device.regions import Region
 from hpcpar.grid.layout import Layout
 from hpcpar.grid.plans import redistribution_plan
+from hpcpar.io.datatypes import converted
 from hpcpar.io.errors import InputError
+from hpcpar.io.together import together
 
 if TYPE_CHECKING:
     from hpcpar.grid.grid import Grid
@@ -121,7 +123,8 @@ class Field:
         shape, dtype = world.broadcast((whole.shape, whole.dtype))
         if shape != self.shape or not np.can_cast(dtype, self.dtype, "same_kind"):
             raise InputError(f"scatter needs, on rank 0, an array that fits {self}, not {dtype} of the shape {shape}")
-        targets, sources = [world.to_host(self._data)], [np.ascontiguousarray(whole, self.dtype)]
+        with together(world.comm, "scatter"):
+            targets, sources = [world.to_host(self._data)], [converted(whole, self.dtype, "the array")]
         InPlace(world, "Scatter", Cpu(), self._plan_to_root().reversed(), targets, sources).run(targets, sources)
         if world.device != "cpu":
             self.data = world.xp.asarray(targets[0])

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hpcpar.comm import library
+from hpcpar.comm import library, reductions
 from hpcpar.comm.world import World
 from hpcpar.io import clock, durations
 from hpcpar.io.durations import Duration
@@ -122,10 +122,13 @@ class Run:
         if self._world.rank == 0:
             say(text)
 
-    def steps(self, n: int | None = None, *, checkpoint_every: int | Duration | None = "10min") -> Iterator[int]:
+    def steps(
+        self, n: int | None = None, *, checkpoint_every: int | Duration | None = "10min", extend: bool = False
+    ) -> Iterator[int]:
         """Yield the steps of `range(n)` that are not yet done, and then `finish`; without `n`, go on until `finish`.
 
         `checkpoint_every` is a number of steps, a duration such as "10min", or None. A stop raises `Stopped`.
+        Without `n`, a finished run yields nothing, unless `extend` asks for more.
         """
         stride, interval = None, math.inf
         if isinstance(checkpoint_every, numbers.Integral):
@@ -134,15 +137,15 @@ class Run:
         elif checkpoint_every is not None:
             interval = durations.seconds(checkpoint_every, "checkpoint_every")
         self._world._agree("loop", {"steps": n, "checkpoint_every": stride})
-        if n is not None and self.step > n:
-            raise InputError(f"{self._directory} is already at step {self.step}, past the {n} asked for; {AFRESH}")
-        if self.step == n and self.finished:
-            self._say(f"{self._directory} is already finished, after {n} steps")
-            self.close()
+        if (self.finished and not extend) if n is None else (self.step > n or (self.step == n and self.finished)):
+            if self.finished:
+                self._say(f"{self._directory} is already finished, after {self.step} steps")
+                self.close()
             return
         if self.step:
             self._say(f"resuming {self._directory} at step {self.step}")
         self._open()
+        signals.listen()
         self.finished = False
         poll = self._vote = vote.Vote(self._world, self._writer, self._deadline, interval)
         try:
@@ -162,6 +165,7 @@ class Run:
         finally:
             poll.close()
             self._writer.release()
+            signals.restore({n: h for n, h in (self._handlers or {}).items() if n == signal.SIGTERM})
         self.finish()
 
     def _stop(self, reason: str) -> None:
@@ -178,7 +182,7 @@ class Run:
         layout = {name: (block.shape, block.values.dtype.name) for name, block in blocks.items()}
         self._world._agree("state", layout)
         digest = int.from_bytes(hashlib.sha256(json.dumps(small).encode()).digest()[:6])
-        if self._world.max(digest) != self._world.min(digest):
+        if not reductions.all_equal(self._world.comm, digest):
             self._say("warning: the small values in the state differ between ranks; the checkpoint keeps rank 0's")
         header = {"step": self.step, "finished": self.finished, "case": self._case, "values": small}
         self._writer.write(blocks, header, behind=behind)
@@ -186,7 +190,13 @@ class Run:
     def checkpoint(self) -> None:
         """Write a checkpoint now, and wait for it. Within the loop, call it before the step changes anything."""
         self._open()
-        self._write(behind=False)
+        if self._vote:
+            self._vote.leave()
+        before = signals.listen()  # no signal may spoil the write
+        try:
+            self._write(behind=False)
+        finally:
+            signals.restore(before)
 
     def finish(self) -> None:
         """Write the last checkpoint, and `close`."""

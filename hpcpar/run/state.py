@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from hpcpar.comm import reductions
 from hpcpar.comm.world import World
 from hpcpar.grid.field import Field
 from hpcpar.grid.storage import block_of
+from hpcpar.io import checksum
 from hpcpar.io.errors import InputError
 from hpcpar.io.hdf5 import Block
 from hpcpar.run import values
@@ -61,6 +63,8 @@ def flatten(world: World, state: Mapping[str, Any], prefix: str = "") -> tuple[d
             blocks[name] = _block(world, item, name)
         elif _is_array(world, item):
             whole = _block(world, item, name)
+            if world.size > 1 and not reductions.all_equal(world.comm, checksum.of(whole) // 2):
+                raise InputError(f"the array {name!r} differs between ranks; put a Field or an hp.Shard in the state")
             blocks[name] = whole._replace(values=whole.values[:0]) if world.rank else whole
         else:
             small[name] = values.encode(item, name)
@@ -97,6 +101,8 @@ def restore(world: World, checkpoint: Checkpoint, state: dict[str, Any]) -> None
     for name, item in state.items():
         if hasattr(item, "checkpoint"):
             item.restore(Saved(world, checkpoint, f"{name}/"))
+        elif _is_array(world, item) and item.ndim and saved.shape(name)[0] != len(item):  # it grew, as a history does
+            state[name] = saved[name] if isinstance(item, np.ndarray) else world.xp.asarray(saved[name])
         elif isinstance(item, Field | Shard) or _is_array(world, item):
             saved.fill(name, item)
         else:

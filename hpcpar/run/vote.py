@@ -70,7 +70,11 @@ class Vote:
             slow, self._stepped = self._stepped is None or self._step > _LONG_STEP, now
             due = now - self._checkpointed >= self._interval
             # Two more steps may pass, and a write under way must end before the last one starts.
-            late = time.time() + 2 * self._step + 3 * self._writer.seconds >= self._deadline
+            left, write = self._deadline - time.time() - 2 * self._step, self._writer.seconds
+            if write is None and 3 * self._writer.guess >= left > 0:  # time a write rather than stop on a guess
+                due = not self._writer.is_busy
+            else:
+                late = 3 * (write or 0) >= left
         self._mine[:] = signals.received, self._writer.has_failed, late, due, slow
         self._request = self._world._channel.Iallreduce(self._mine, self._all, self._max)
 
@@ -86,8 +90,11 @@ class Vote:
         """Start the next interval."""
         self._checkpointed = self._stepped = time.monotonic()
 
+    def leave(self) -> None:
+        """Count the vote under way, outside a step. Collective."""
+        self._count()
+
     def close(self) -> None:
-        """Abandon the vote under way. Not collective: this rank may be failing."""
-        if self._request is not None:
-            _abandoned[:] = [request for request in (*_abandoned, self._request) if not request.Test()]
-            self._request = None
+        """Keep a vote under way alive, for `leave` may never come. Not collective: this rank may be failing."""
+        if self._request is not None and all(self._request is not other for other in _abandoned):
+            _abandoned[:] = [request for request in _abandoned if not request.Test()] + [self._request]

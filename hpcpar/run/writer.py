@@ -17,7 +17,7 @@ from hpcpar.io import hdf5
 from hpcpar.io.hdf5 import Block
 from hpcpar.io.together import together
 from hpcpar.run import checkpoint
-from hpcpar.run.folder import Folder
+from hpcpar.run.folder import Folder, say
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -33,14 +33,16 @@ class Writer:
         self._world, self._folder = world, folder
         self._copies: dict[str, NDArray[Any]] = {}
         self._pending: Future[None] | None = None
-        self._timed: float | None = None
-        self._guess = 0.5 + sum(math.prod(b.shape) * b.values.dtype.itemsize for b in blocks.values()) / _SLOW_DISK
+        self._told: BaseException | None = None
+        self.seconds: float | None = None
+        """The longest that a write has taken, once one has ended."""
+        self.guess = 0.5 + sum(math.prod(b.shape) * b.values.dtype.itemsize for b in blocks.values()) / _SLOW_DISK
         self._threaded = world.min(mpi().Query_thread()) == mpi().THREAD_MULTIPLE
 
     @property
-    def seconds(self) -> float:
-        """How long a write may take."""
-        return self._timed or self._guess
+    def is_busy(self) -> bool:
+        """Whether a write is under way."""
+        return self._pending is not None and not self._pending.done()
 
     @property
     def has_failed(self) -> bool:
@@ -64,9 +66,12 @@ class Writer:
             self._world.comm.collectively("Checkpoint", pending.result)
 
     def release(self) -> None:
-        """Let the write under way end, and free the copy."""
+        """Let the write under way end, and free the copy. Not collective, so a failure is only reported."""
         hdf5.settle()
         self._copies = {}
+        if self._pending and (error := self._pending.exception()) and self._world.rank == 0 and error is not self._told:
+            self._told = error
+            say(f"warning: the last checkpoint was not written: {error}")
 
     @staticmethod
     def _copy(copy: NDArray[Any] | None, block: Block) -> NDArray[Any]:
@@ -83,4 +88,4 @@ class Writer:
         with together(comm, f"remove old checkpoints from {self._folder.path}"):
             if comm.rank == 0:
                 self._folder.prune()
-        self._timed = max(self._timed or 0, time.monotonic() - begun)
+        self.seconds = max(self.seconds or 0, time.monotonic() - begun)

@@ -26,7 +26,7 @@ class Outputs:
         with open_text(case_path) as file:
             self._text = file.read()
         self.case_digest = hashlib.sha256(self._text.encode()).hexdigest()
-        self._observed = [gauge.observed and forcing.read(gauge.observed) for gauge in case.gauge]
+        self._observed = [forcing.read(gauge.observed) if gauge.observed else None for gauge in case.gauge]
         if case.output.geotiff:
             geotiff.library()
         self.files = ["result.nc", "gauges.csv", "overview.png"]

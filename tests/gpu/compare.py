@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 
 import hpcpar as hp
+from cases import EVERYTHING, write_case
 from reference import field_of, noise
-from cases import write_case
 
 gpu, cpu = hp.init("gpu"), hp.init("cpu")
 folder, stand_in = Path(sys.argv[1]), hasattr(gpu.xp, "launches")
@@ -92,8 +92,8 @@ def tsunami(world):
 
     out = folder / world.device
     if world.rank == 0:
-        keys = '[boundary]\nwest = "wall"\n[[gauge]]\nname = "a"\nx = 3.2\ny = 2.1\n'
-        write_case(out, (8, 5), 1.0, lambda x, y: 0.3 * x - 2 + 0.1 * y, lambda x, y: 0.3 * (x < 3), 0.25, keys)
+        keys = EVERYTHING + "[output]\nsnapshot_interval = 0.2"
+        write_case(out, (8, 5), 1.0, lambda x, y: 0.2 * x - 2 + 0.2 * y, lambda x, y: 0.3 * (x < 3), 0.25, keys)
     world.comm.Barrier()
     simulate(out / "case.toml", out, world)
     with h5py.File(out / "result.nc", locking=False) as file:

@@ -11,12 +11,12 @@ import pytest
 
 import hpcpar as hp
 import test_kernels
+from cases import EVERYTHING, hump, rough, solve
 from hpcpar.device.base import Variant
 from hpcpar.device.cpu import Cpu
 from hpcpar.device.kernel import Kernel
 from hpcpar.grid import fusion
 from launching import ROOT
-from cases import run_every_kernel
 
 pytest.importorskip("numba_cuda")
 
@@ -57,11 +57,14 @@ def check(cuda, launches):
 
 @pytest.mark.parametrize("precision", ["float32", "float64"])
 def test_the_solvers_kernels(world, cuda, launches, tmp_path, precision):
-    run_every_kernel(world, tmp_path, precision)
+    numerics = f'[numerics]\nprecision = "{precision}"'
+    solve(world, tmp_path / "channel", (9, 2), 1.0, lambda x, y: -x, lambda x, y: 0, 0.1, numerics)
+    solve(world, tmp_path / "bay", (9, 8), 1.0, lambda x, y: rough(x, y) - 1, hump, 0.2, EVERYTHING + numerics)
     modules = pkgutil.walk_packages(importlib.import_module("hpcpar.solvers").__path__, "hpcpar.solvers.")
     written = {v for m in modules for v in vars(importlib.import_module(m.name)).values() if isinstance(v, Kernel)}
     assert set(launches) == written
-    assert {variant.single for variant, _ in launches.values()} == {precision == "float32"}
+    single = {kernel.__name__ for kernel, (variant, _) in launches.items() if variant.single}
+    assert single == {k.__name__ for k in written if precision == "float32"} - {"add_uplift"}  # faults are in float64
     check(cuda, launches)
 
 

@@ -83,8 +83,7 @@ def test_finishing_continuing_and_other_cases(world, folder, capfd):
     assert counting(world, folder, 7, case=case) == []
     assert ("already finished" in capfd.readouterr().err) == (world.rank == 0)
     assert counting(world, folder, 9, case=case) == [7, 8]
-    with pytest.raises(hp.InputError, match="past the 3"):
-        counting(world, folder, 3, case=case)
+    assert list(hp.Run(world, folder, state={}, case=case).steps(3)) == []  # an earlier phase of the same program
     with pytest.raises(hp.InputError, match=r"physics.r was 0.1 and is now 0.2"):
         counting(world, folder, 9, case=case | {"physics": {"r": 0.2}})
     with pytest.raises(hp.InputError, match=r"was float64 \(9, 8\).*is now float32"):
@@ -168,3 +167,23 @@ def test_one_clock_decides_and_saves_may_overlap(world, folder):
     assert len(stored(world, folder)) == 2
     run.finish()
     assert stored(world, folder)[-1] == "step-0000000006.h5"
+
+
+def test_an_adaptive_loop_with_a_growing_history(world, folder):
+    def advance(end, **options):
+        run = hp.Run(world, folder, state={"history": np.empty(0)})
+        for _ in run.steps(**options):
+            run.state["history"] = np.append(run.state["history"], len(run.state["history"]))
+            if len(run.state["history"]) >= end:
+                run.finish()
+        return run.state["history"].tolist()
+
+    assert advance(3) == advance(3) == [0, 1, 2]
+    assert advance(5, extend=True) == [0, 1, 2, 3, 4]
+
+
+def test_an_array_that_differs_between_ranks_is_refused(world, folder):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    with pytest.raises(hp.InputError, match="'mine' differs between ranks"):
+        hp.Run(world, folder, state={"mine": np.full(3, world.rank)})

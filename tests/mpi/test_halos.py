@@ -137,6 +137,8 @@ def test_gather_and_scatter(world):
     np.testing.assert_equal(field.gather(), whole if world.rank == 0 else None)
     with pytest.raises(hp.InputError, match="shape"):
         field.scatter(whole[0])
+    with pytest.raises(hp.InputError, match="do not fit int32"):
+        field.scatter(whole + np.int64(2**40))
 
 
 def test_ranks_that_disagree_are_told(world):
@@ -166,3 +168,28 @@ def test_inside_a_host_code(world):
     assert stray.wait() == "host"
     with pytest.raises(hp.InputError, match="shape"):
         grid.wrap(array[1:])
+
+
+def test_balanced_blocks(world):
+    work = np.zeros((140, 90))
+    work[:70, 10:30] = 1
+    even = hp.Grid(world, work.shape)
+    grid = even.balanced(field_of(even, work))
+    assert world.max(work[grid.slices].sum()) <= 1.1 * work.sum() / world.size
+    np.testing.assert_array_equal(field_of(even, work).redistribute(grid).owned, work[grid.slices])
+
+
+@hp.kernel
+def visit(i, j, count):
+    count[i, j] += 1
+
+
+def test_near_covers_the_mask_once(world):
+    grid = hp.Grid(world, (301, 275))
+    mask, count = noise(grid.shape) > 4, grid.field(np.int32)
+    grid.apply(visit, count, where=grid.near(mask[grid.slices]))
+    for i, j in np.argwhere(mask):
+        mask[max(i - 8, 0) : i + 9, max(j - 8, 0) : j + 9] = True
+    assert (count.owned[mask[grid.slices]] == 1).all()
+    assert mask.sum() <= count.sum() < mask.size * 0.6
+    assert count.max() == 1

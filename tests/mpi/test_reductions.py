@@ -85,3 +85,11 @@ def test_split_and_mesh(world):
     assert (mesh.data.size, mesh.model.size) == (world.size // inner, inner)
     with pytest.raises(hp.InputError, match="multiply"):
         world.mesh(data=world.size + 1)
+
+
+def test_ranks_in_different_reductions_are_told(world):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    with pytest.raises(RuntimeError, match="different collective calls: sum and max"):
+        (world.sum if world.rank else world.max)(1.0)
+    assert world.sum(np.array([200], np.uint8)) == [200 * world.size]

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
-from launching import HPCPAR, LIBRARIES, ROOT, launcher, run
 from cases import hump, read, rough, write_case
+from launching import HPCPAR, LIBRARIES, ROOT, launcher, run
 
 PLUGIN = {"mpich": "pmi2", "openmpi": "pmix"}
 

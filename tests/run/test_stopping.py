@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import hpcpar as hp
 from launching import LIBRARIES, finish, launcher, run, script, start
 
 CHAOS = Path(__file__).with_name("chaos.py")
@@ -135,3 +136,23 @@ def test_profile_names_the_straggler(tmp_path):
     assert [line.split()[0] for line in report.splitlines()[1:4]] == ["compute", "communication", "files"]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {(e["pid"], e["name"]) for e in events} >= {(p, n) for p in (1, 2, 3) for n in ("Allreduce", "write HDF5")}
+
+
+@pytest.mark.parametrize("work", ["grid.exchange(u)", "pass"])
+def test_one_rank_leaves_the_loop(tmp_path, work):
+    text = f"""
+        grid = hp.Grid(world := hp.init("cpu"), 30, periodic=True)
+        run = hp.Run(world, "out", state={{"u": (u := grid.field())}})
+        for step in run.steps():
+            {work}
+            if world.rank == 0 and step == 2000:
+                break
+        run.finish()
+    """
+    assert "instead" in run(2, *script(tmp_path, text), cwd=tmp_path, status=1, timeout=40).stderr
+
+
+def test_a_guess_at_the_writes_length_does_not_stop_the_run(world, tmp_path, monkeypatch):
+    monkeypatch.setattr("hpcpar.run.writer._SLOW_DISK", 1e-9)
+    loop = hp.Run(world, tmp_path, state={"u": hp.Grid(world, 9).field()}, max_wall="100h")
+    assert len(list(loop.steps(50))) == 50

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from hpcpar.solvers.tsunami import picture
+import closed_forms
+import measured
 from cases import FRICTIONLESS, WALLS, G, gauges, hump, rough, solve
+from hpcpar.solvers.tsunami import picture
 
 
 @pytest.fixture(autouse=True)
@@ -46,22 +48,59 @@ def test_ritters_dam_break(world, tmp_path, axis):
     assert np.abs(depth - exact).sum() / exact.sum() < 0.005
 
 
-def bowl(x, y):
-    return 0.1 * (x**2 + y**2 - 1)
+def test_thackers_bowls(world, tmp_path):
+    assert closed_forms.thacker(world, tmp_path / "radial", 200, "radial") < 0.01
+    coarse, fine = (closed_forms.thacker(world, tmp_path / str(n), n, "planar") for n in (100, 200))
+    assert fine < min(0.02, coarse / 2.5)
 
 
-def thacker(t):
-    """The surface of the radial oscillation in `bowl`, whose shore starts at a radius of 0.8."""
-    a = (1 - 0.8**2) / (1 + 0.8**2)
-    stretch = (1 - a**2) / (1 - a * np.cos(np.sqrt(0.8 * G) * t)) ** 2
-    return lambda x, y: 0.1 * (np.sqrt(stretch) - 1 - (x**2 + y**2) * (stretch - 1))
+def test_the_sphere(world, tmp_path):
+    assert max(closed_forms.lake_on_the_sphere(world, tmp_path / "lake")) < 1e-10
+    coarse, fine = (closed_forms.wave_on_the_sphere(world, tmp_path / str(n), n) for n in (100, 200))
+    assert fine < min(0.02, coarse / 3)
 
 
-def test_thackers_bowl(world, tmp_path):
-    end = 1.5 * 2 * np.pi / np.sqrt(0.8 * G)
-    result = solve(world, tmp_path, (200, 200), 0.02, bowl, thacker(0), end, FRICTIONLESS, corner=(-2, -2))
-    exact = np.maximum(thacker(end)(*np.meshgrid(result["x"], result["y"])) - result["bed"], 0)
-    assert np.abs(result["depth"] - exact).sum() / exact.sum() < 0.01
+def test_rain_on_a_slope(world, tmp_path):
+    coarse, fine = (closed_forms.rain_on_a_slope(world, tmp_path / str(n), n) for n in (25, 50))
+    assert fine < min(0.02, coarse / 2)
+
+
+@pytest.mark.parametrize("side", ["west", "east", "south", "north"])
+def test_open_sides_reflect_little(world, tmp_path, side):
+    assert closed_forms.reflection(world, tmp_path, side) < 0.02
+
+
+def test_resolution_buys_accuracy_and_too_little_is_warned_of(world, tmp_path, capfd):
+    fine = closed_forms.traveling_wave(world, tmp_path / "fine", 40)
+    assert "warning" not in capfd.readouterr().err
+    coarse = closed_forms.traveling_wave(world, tmp_path / "coarse", 10)
+    assert "about 10 cells to a wavelength" in capfd.readouterr().err
+    assert 0 < fine[0] < min(0.03, coarse[0] / 8)
+    assert abs(fine[1]) < abs(coarse[1]) / 8
+
+
+def test_okada(world, data, tmp_path):
+    printed, ours = measured.okada_table(data)
+    np.testing.assert_allclose([float(f"{value:.3e}") for value in ours], printed, rtol=0, atol=1e-12)
+    assert measured.chile_uplift(world, data, tmp_path) < 0.01
+
+
+def test_the_solitary_wave(world, data, tmp_path):
+    run_up, profiles = measured.beach(world, data, tmp_path)
+    assert run_up == pytest.approx(0.0909, rel=0.05)
+    assert max(map(measured.profile_error, profiles)) < 0.02
+
+
+def test_monai_on_half_the_cells(world, data, tmp_path):
+    rms, peaks, _ = measured.monai(world, data, tmp_path, (196, 122))
+    assert rms.max() < 0.12
+    assert abs(peaks).max() < 0.1
+
+
+def test_chile(world, data, tmp_path):
+    peak, time = measured.chile(world, data, tmp_path)
+    assert 0.16 <= peak <= 0.21
+    assert abs(time - 11_760) <= 300
 
 
 def test_second_order_on_a_smooth_wave(world, tmp_path):

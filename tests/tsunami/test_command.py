@@ -5,9 +5,9 @@ import pytest
 import xarray
 
 import hpcpar as hp
+from cases import gauges, hump, read, rough, write_case
 from hpcpar.solvers.tsunami import simulate
 from launching import HPCPAR, run
-from cases import gauges, hump, read, rough, write_case
 
 KEYS = """
 [boundary]
@@ -72,6 +72,12 @@ def test_outputs(world, case, tmp_path):
         ("case.toml", "end = 8", "", "time.end is required"),
         ("case.toml", "end = 8", "end = nan", "time.end should be a finite number"),
         ("case.toml", "end = 8", "end = 8,5", "not valid TOML.*line 4"),
+        (
+            "case.toml",
+            "[time]",
+            "[grid]\ncells = [9000000, 8000000]\n[time]",
+            "9,000,000 x 8,000,000 cells needs .* GB",
+        ),
         ("case.toml", "x = 30.0", "x = 300.0", "'at the seam' at x = 300, y = 20 is outside the domain"),
         ("case.toml", "at the seam", "time", "gauge name 'time'"),
         ("case.toml", '"bed.asc"', '"bad.asc"', "bad.asc: No such file"),
@@ -126,7 +132,7 @@ def test_a_finished_folder_is_left_alone(world, case, tmp_path, capfd):
     files = {path: path.stat().st_mtime_ns for path in out.rglob("*.*")}
     assert simulate(case, out, world) == summary
     assert "already finished" in capfd.readouterr().err
-    for keys, bed, change in [("[physics]\nmanning = 0.1", rough, "physics.manning"), ("", hump, "bed.file")]:
+    for keys, bed, change in [("[physics]\nmanning = 0.1", rough, "physics.manning"), ("", hump, r"bed\[0\].file")]:
         write_case(tmp_path, (61, 41), 1.0, bed, hump, 8, KEYS + keys)
         with pytest.raises(hp.InputError, match=f"another case: {change}"):
             simulate(case, out, world)
