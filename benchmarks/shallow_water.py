@@ -1,12 +1,13 @@
 """The tsunami solver."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import ours, peer
+from harness import HERE, ours, peak_megabytes, peer
 from layer import Rows
 
 import hpcpar as hp
@@ -14,7 +15,7 @@ from hpcpar.io import esri
 from hpcpar.solvers.tsunami import simulate
 
 SHELF = """
-bed.file = "bed.asc"
+bed = {{ file = "bed.asc", coordinates = "meters" }}
 initial.surface = "surface.asc"
 boundary = {{ west = "wall", east = "wall", south = "wall", north = "wall" }}
 time.end = {end}
@@ -73,4 +74,58 @@ def shelf() -> Rows:
     )
 
 
-BENCHMARKS = {"shelf": shelf}
+def _rate(summary: dict[str, Any]) -> float:
+    return summary["steps"] * summary["cells"][0] * summary["cells"][1] / summary["solve_seconds"] / 1e6
+
+
+def weigh_case(world: hp.World, small: str, case: str) -> float:
+    """The growth of peak memory, in bytes a cell, from a run on few cells to one on many."""
+    time_case(world, small, 1)
+    before, cells = peak_megabytes(world), time_case(world, case, 1)["cells"]
+    return (peak_megabytes(world) - before) * 2**20 * world.size / (cells[0] * cells[1])
+
+
+def _variant(case: Path, name: str, keys: str) -> str:
+    (path := case.with_name(f"{name}.toml")).write_text(keys + "\n" + case.read_text())
+    return str(path)
+
+
+def scale() -> Rows:
+    with tempfile.TemporaryDirectory() as folder:
+        case = write_shelf(Path(folder))
+        base = _rate(ours(1, time_case, str(case), 5))
+        beside = f"the shelf case: {base:.1f} M"
+        for name in ("monai", "chile2010") if "HPCPAR_DATA" in os.environ else ():
+            text = (HERE.parent / f"examples/tsunami/{name}.toml").read_text()
+            (path := Path(folder, f"{name}.toml")).write_text(text.replace('"data/', f'"{os.environ["HPCPAR_DATA"]}/'))
+            rate = _rate(ours(1, time_case, str(path), 1 if name == "monai" else 2))
+            yield f"{name}, one core", f"{rate:.1f} M cell-steps/s", beside, f"{rate / base:.2f}x"
+
+        sizes = {n: _variant(case, str(n), f"grid.cells = [{n}, {n}]") for n in (50, 500, 1581)}
+        rate = _rate(ours(1, time_case, sizes[1581], 1))
+        yield "shelf case, ten times the cells", f"{rate:.1f} M cell-steps/s", beside, f"{rate / base:.2f}x"
+        few, many = (ours(1, weigh_case, sizes[50], sizes[n]) for n in (500, 1581))
+        yield (
+            "its peak memory, drawing included",
+            f"{many:.0f} bytes a cell",
+            f"the shelf case: {few:.0f}",
+            f"{many / few:.2f}x",
+        )
+
+        land = Path(folder, "land.toml")
+        land.write_text(
+            "grid = { x = [0, 1e5], y = [0, 1e5], cells = [1000, 1000] }\n"
+            + case.read_text().replace('"meters"', '"meters", fill = 50')
+        )
+        one, two = (ours(ranks, time_case, str(land), 5)["solve_seconds"] for ranks in (1, 2))
+        alone = ours(1, time_case, str(case), 5)["solve_seconds"]
+        yield (
+            "shelf case beside three times as much dry land",
+            f"{one:.3f} s",
+            f"without it: {alone:.3f} s",
+            f"{one / alone:.2f}x its time",
+        )
+        yield "the same on 2 ranks", f"{two:.3f} s", "one core", f"{one / two / 2:.0%} efficiency"
+
+
+BENCHMARKS = {"shelf": shelf, "scale": scale}
