@@ -31,7 +31,7 @@ from hpcpar.io.together import sync, together
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_SLAB_BYTES = 1 << 23
+_SLAB_BYTES = 1 << 22
 """Data moves in slabs of at most this size, which bounds the buffers and keeps MPI's counts small."""
 _BACKGROUND = "hpcpar files"
 
@@ -110,10 +110,8 @@ def write(
         shared, offsets = comm.bcast((partial, offsets))
         with _opened(comm, shared, doing, writing=True) as file:
             with _flushing(shared) as flushed:
-                # Some MPI libraries report success for data that a full disk has dropped, so all is read back.
-                for step in (_write_slab, _verify_slab):
-                    for name, block in blocks.items():
-                        _move(comm, file, offsets[name], block, doing, step)
+                for name, block in blocks.items():
+                    _move(comm, file, offsets[name], block, doing, _write_slab)
             with together(comm, doing):
                 file.Sync()
                 flushed.result()
@@ -249,12 +247,8 @@ def _move(comm: Intracomm, file: Any, offset: int, block: Block, doing: str, ste
             raise failure
 
 
-def _bytes(block: Block, slab: Any) -> NDArray[np.uint8]:
-    return np.ascontiguousarray(block.to_host(block.values[slab]) if slab else ()).reshape(-1).view(np.uint8)
-
-
-def _write_slab(file: Any, position: int, block: Block, slab: Any) -> None:
-    file.Write_at_all(position, _bytes(block, slab))
+def _put(file: Any, position: int, data: NDArray[np.uint8]) -> None:
+    file.Write_at_all(position, data)
 
 
 def _fetch(file: Any, position: int, block: Block, slab: Any) -> NDArray[Any]:
@@ -263,8 +257,15 @@ def _fetch(file: Any, position: int, block: Block, slab: Any) -> NDArray[Any]:
     return found
 
 
-def _verify_slab(file: Any, position: int, block: Block, slab: Any) -> None:
-    if not np.array_equal(_fetch(file, position, block, slab).reshape(-1).view(np.uint8), _bytes(block, slab)):
+def _write_slab(file: Any, position: int, block: Block, slab: Any) -> None:
+    """Write, and read back: some MPI libraries report success for data that a full disk has dropped."""
+    data = np.ascontiguousarray(block.to_host(block.values[slab]) if slab else ()).reshape(-1)
+    try:
+        _put(file, position, data.view(np.uint8))
+    finally:
+        found = _fetch(file, position, block, slab).reshape(-1)
+    word = f"u{min(data.itemsize, 8)}"
+    if not np.array_equal(found.view(word), data.view(word)):
         raise OSError("what was read back differs from what was written; is the disk full?")
 
 

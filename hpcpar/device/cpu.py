@@ -25,7 +25,8 @@ _CELLS_PER_PLANE = 1 << 16
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any]) -> Any:
+    """A function that holds its own loops, compiled for the CPU."""
     from hpcpar.device.loops import compile_function
 
     return compile_function(function)
@@ -113,11 +114,11 @@ class Cpu(Device):
         self._together(compiled, shares, *args)
 
     def mover(self, pairs: Sequence[tuple[Region, Region]], *, add: bool = False) -> Callable[[Array, Array], None]:
-        move, table = _compiled(regions.move), regions.table(pairs)
+        move, table = compiled(regions.move), regions.table(pairs)
         return lambda target, source: move(target.ravel(), source.ravel(), table, add)
 
     def total(self, a: Array, region_a: Region, b: Array | None, region_b: Region) -> NDArray[np.int64]:
-        add = _compiled(limbs.total_of_floats if a.dtype.kind == "f" else limbs.total_of_integers)
+        add = compiled(limbs.total_of_floats if a.dtype.kind == "f" else limbs.total_of_integers)
         pair = regions.table([(region_a, region_b)])[0]
         axis = int(np.argmax(pair[regions.SHAPE : regions.SHAPE + regions.AXES] > 1))
         threads = self._threads_for(region_a.size // 4)

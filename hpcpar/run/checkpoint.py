@@ -13,10 +13,11 @@ import h5py
 import numpy as np
 
 import hpcpar
-from hpcpar.io import checksum, hdf5
+from hpcpar.io import hdf5
 from hpcpar.io.errors import InputError, RunError
 from hpcpar.io.hdf5 import Block
 from hpcpar.io.together import together
+from hpcpar.run import checksum
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -11,10 +11,9 @@ from hpcpar.comm import reductions
 from hpcpar.comm.world import World
 from hpcpar.grid.field import Field
 from hpcpar.grid.storage import block_of
-from hpcpar.io import checksum
 from hpcpar.io.errors import InputError
 from hpcpar.io.hdf5 import Block
-from hpcpar.run import values
+from hpcpar.run import checksum, values
 
 if TYPE_CHECKING:
     from hpcpar.run.checkpoint import Checkpoint

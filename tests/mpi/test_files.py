@@ -59,15 +59,15 @@ def test_load_what_other_programs_wrote(world, folder):
 def test_a_failed_write_keeps_the_old_file(world, folder, monkeypatch, loudly):
     field, path = field_of(hp.Grid(world, (30, 40)), noise((30, 40))), folder / "good.h5"
     field.save(path, "u")
-    before, write = path.read_bytes(), hdf5._write_slab
+    before, write = path.read_bytes(), hdf5._put
 
-    def lose(file, position, block, slab):
-        write(file, position, block, None)
+    def lose(file, position, data):
+        write(file, position, data[:0])
         if loudly:
             raise OSError(28, "full")
 
     if world.rank == world.size - 1:
-        monkeypatch.setattr(hdf5, "_write_slab", lose)
+        monkeypatch.setattr(hdf5, "_put", lose)
     field.owned += 1
     with pytest.raises(hp.RunError, match="No space left" if loudly else "read back differs"):
         field.save(path, "u")

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcpar.device.base import Array
+from hpcpar.device.cpu import compiled
 from hpcpar.io.hdf5 import Block, slabs
 
 MODULUS = 2**64
@@ -23,15 +25,30 @@ def _weights(axis: int, first: int, count: int) -> NDArray[np.uint64]:
     return weights
 
 
+def _weigh_rows(sums: Array, words: Array, weights: Array) -> None:
+    for i in range(words.shape[0]):
+        for j in range(words.shape[1]):
+            row, total = np.ascontiguousarray(words[i, j]), np.uint64(0)
+            for k in range(len(row)):
+                total += np.uint64(row[k]) * weights[k]
+            sums[i, j] = total
+
+
 def of(block: Block) -> int:
     """One block's share."""
     dtype, total = block.values.dtype, 0
-    word = np.dtype(f"<u{min(4, dtype.itemsize)}")
+    word = np.dtype(f"u{min(4, dtype.itemsize)}")
     for slab in slabs(block.values.shape, dtype.itemsize):
-        sums: Any = np.ascontiguousarray(block.to_host(block.values[slab]), dtype.newbyteorder("<")).view(word)
+        values = block.to_host(block.values[slab])
+        words = (values if values.strides[-1] == dtype.itemsize else np.ascontiguousarray(values)).view(word)
         firsts = [start + part.start for start, part in zip(block.start, slab, strict=True)]
         firsts[-1] *= dtype.itemsize // word.itemsize
-        for axis in reversed(range(sums.ndim)):
-            sums = np.einsum("...k,k->...", sums, _weights(axis, firsts[axis], sums.shape[-1]))
+        weights = [_weights(axis, *span) for axis, span in enumerate(zip(firsts, words.shape, strict=True))]
+        rows = words.reshape(-1, *(1, *words.shape)[-2:])
+        sums: Any = np.empty(rows.shape[:2], np.uint64)
+        compiled(_weigh_rows)(sums, rows, weights[-1])
+        sums = sums.reshape(words.shape[:-1])
+        for outer in reversed(weights[:-1]):
+            sums = np.einsum("...k,k->...", sums, outer)
         total += int(sums)
     return total % MODULUS
