@@ -9,12 +9,13 @@ import importlib
 import time
 from typing import TYPE_CHECKING, Any
 
+from hpcpar.device.primitives import atomic_add, fma, local_array
 from hpcpar.io.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from hpcpar.comm.start import init
     from hpcpar.comm.world import World
-    from hpcpar.device.kernel import kernel
+    from hpcpar.device.kernel import compiled, kernel
     from hpcpar.grid.field import Field
     from hpcpar.grid.grid import Grid
     from hpcpar.grid.storage import save
@@ -32,8 +33,12 @@ __all__ = [
     "Shard",
     "Stopped",
     "World",
+    "atomic_add",
+    "compiled",
+    "fma",
     "init",
     "kernel",
+    "local_array",
     "profile",
     "save",
 ]
@@ -47,6 +52,7 @@ _HOMES = {
     "Shard": "run.state",
     "Stopped": "run.run",
     "World": "comm.world",
+    "compiled": "device.kernel",
     "init": "comm.start",
     "kernel": "device.kernel",
     "profile": "run.profile",

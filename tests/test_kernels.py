@@ -216,3 +216,41 @@ def test_the_cache_sees_enums_ufuncs_and_modules_with_standard_names(tmp_path):
     for a, b, height in [(1, 1, 100), (2, 1, 100), (2, 2, 100), (2, 2, 2000)]:
         (tmp_path / "wave.py").write_text(f"HEIGHT = {height}")
         assert float(run(0, *script(tmp_path, text.format(a, b))).stdout) == a + 10 * b + height
+
+
+ROWS = 2
+
+
+@hp.kernel
+def tally(n, counts, total, points, errors):
+    copy = hp.local_array((ROWS, 3), np.float64)
+    for axis in range(3):
+        copy[n % ROWS, axis] = points[n, axis]
+    x, y = copy[n % ROWS, n % 3], copy[n % ROWS, (n + 1) % 3]
+    errors[n] = hp.fma(x, y, -(x * y))
+    hp.atomic_add(counts, (n % 2, int(x > 0)), 1)
+    hp.atomic_add(total, 0, math.floor(8 * y))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_kernels_over_items(threads):
+    world, points = hp.init("cpu", threads=threads), np.random.default_rng(0).normal(size=(2001, 3))
+    found, expected = ([np.zeros((2, 2), np.int64), np.zeros(1), points, np.zeros(len(points))] for _ in range(2))
+    world.apply(tally, 0, *found)
+    world.apply(tally, len(points), *found, cost=1e6)
+    for n in range(len(points)):
+        tally(n, *expected)
+    np.testing.assert_equal(found, expected)
+    assert found[0].sum() == len(points)
+    assert np.count_nonzero(found[3]) > 1900
+
+
+def test_a_compiled_function_may_make_arrays():
+    @hp.compiled
+    def running(values):
+        sums = np.zeros(len(values) + 1)
+        for n in range(len(values)):
+            sums[n + 1] = hp.fma(2.0, values[n], sums[n])
+        return sums
+
+    np.testing.assert_equal(running(np.arange(4.0)), [0, 0, 2, 6, 12])

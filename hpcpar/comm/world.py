@@ -13,7 +13,11 @@ import numpy as np
 
 from hpcpar.comm import library, reductions
 from hpcpar.comm.referee import name_ranks
+from hpcpar.comm.shuffle import shuffle
+from hpcpar.device import arguments
 from hpcpar.device.base import Device
+from hpcpar.device.kernel import Kernel
+from hpcpar.io import clock
 from hpcpar.io.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,7 +27,7 @@ T = TypeVar("T")
 
 
 class World:
-    """The ranks that work on one problem; made by `hp.init`. All methods but `print` are collective.
+    """The ranks that work on one problem; made by `hp.init`. Methods are collective unless they say not.
 
     `rank` and `size` are as in MPI, `comm` is an mpi4py communicator, `device` is "cpu" or "gpu",
     `xp` is NumPy or CuPy to match, `threads` is the number that this rank's kernels run on, and `memory` is
@@ -43,7 +47,7 @@ class World:
         return f"World(rank {self.rank} of {self.size}, {self.device})"
 
     def print(self, *values: Any, **options: Any) -> None:
-        """Python's `print`, on rank 0 only, and flushed."""
+        """Python's `print`, on rank 0 only, and flushed. Not collective."""
         if self.rank == 0:
             options.setdefault("flush", True)
             print(*values, **options)
@@ -51,6 +55,20 @@ class World:
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         """An array of either device as a NumPy array, copied only from a GPU. Not collective."""
         return self._backend.to_host(array)
+
+    def apply(self, kernel: Kernel, count: int, *args: Any, cost: float = 10) -> None:
+        """Run `kernel(i, *args)` for each `i` in `range(count)`, in any order, on the device. Not collective.
+
+        No item may touch what another writes, except through `atomic_add`. If the widest real array is float32, so is
+        all real arithmetic. `cost` is an item's time in nanoseconds, roughly; it decides how many threads to wake.
+        """
+        arguments.check_call(kernel, 1, len(args))
+        if count > 0:
+            variant = arguments.variant_for(1, 0, set(arguments.kinds_of(args)))
+            launch = self._backend.bind(kernel, variant, arguments.narrow(args) if variant.single else args)
+            if clock.events is not None:
+                launch = clock.span("compute", kernel.py_func.__name__)(launch)
+            launch(self._backend.tile_items(int(count), cost))
 
     def sum(self, value: Any) -> Any:
         """The sum over ranks of a number, exactly rounded; or of each element of an array, in MPI's order."""
@@ -90,6 +108,13 @@ class World:
         """The `root` rank's value, which is anything that pickles."""
         received: T = self.comm.bcast(value, root)
         return received
+
+    def shuffle(self, destinations: Any, *arrays: Any) -> list[Any]:
+        """Send row `i` of every array to the rank `destinations[i]`, and return the rows that arrive.
+
+        Rank 0's come first, and each rank's keep their order. An array stays on its device.
+        """
+        return shuffle(self, destinations, *arrays)
 
     def split(self, color: Hashable) -> World:
         """The World of the ranks that give the same color, in their present order."""

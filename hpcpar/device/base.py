@@ -90,6 +90,10 @@ class Device(ABC):
     def tile(self, boxes: Sequence[Box]) -> Any:
         """Cut boxes of cells into units of work, once, for many launches."""
 
+    def tile_items(self, count: int, cost: float) -> Any:
+        """As `tile`, for `range(count)`, where an item is about `cost` times the work of a stencil's cell."""
+        return self.tile([((0, count),)])
+
     @abstractmethod
     def bind(self, kernel: Kernel, variant: Variant, args: Sequence[Any]) -> Callable[[Any], None]:
         """A function that runs the kernel with these arguments over what `tile` returned."""

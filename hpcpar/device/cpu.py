@@ -20,6 +20,8 @@ from hpcpar.device.regions import Region
 _PAGE = 4096
 _CELLS_PER_THREAD = 1 << 13
 """Less work than this does not pay for waking a thread."""
+_RUNS_PER_THREAD = 16
+"""Items differ in cost, so threads take runs of them in turns."""
 _CELLS_PER_PLANE = 1 << 16
 """A 3D block is swept in columns of this cross-section, so that a stencil's planes stay in the cache."""
 
@@ -78,6 +80,11 @@ class Cpu(Device):
                 columns = -(-across // (TILE_WIDTH if len(box) == 2 else _CELLS_PER_PLANE))
                 share += _cut(part, 1, columns) if columns > 1 else [part]
         return [np.array(share, np.int64) for share in shares if share]
+
+    def tile_items(self, count: int, cost: float) -> list[NDArray[np.int64]]:
+        threads = min(self._threads_for(int(count * cost)), count)
+        runs = _cut(((0, count),), 0, _RUNS_PER_THREAD * threads if threads > 1 else 1)
+        return [np.array(runs[thread::threads], np.int64) for thread in range(threads)]
 
     def _threads_for(self, cells: int) -> int:
         """Threads are woken one after the other, so twice as many need four times the work."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import numba
@@ -22,8 +23,23 @@ def _options(variant: Variant) -> dict[str, bool]:
     return {"debug": True, "opt": False} if variant.checked else {}  # only a debug build raises exceptions
 
 
+@functools.cache
+def _primitives() -> dict[str, Any]:
+    def atomic_add(array: Array, index: Any, value: Any) -> Any:
+        return cuda.atomic.add(array, index, value)
+
+    def fma(a: float, b: float, c: float) -> Any:
+        return cuda.fma(a, b, c)
+
+    from numba.cuda.cudadecl import Cuda_local_array
+
+    # Numba knows `cuda.local.array` only by that spelling, so under another name it must be told the type.
+    local_array, jit = SimpleNamespace(_numba_type_=numba.types.Function(Cuda_local_array)), cuda.jit(device=True)
+    return {"_hp_local_array": local_array, "_hp_atomic_add": jit(atomic_add), "_hp_fma": jit(fma)}
+
+
 def _translation(variant: Variant) -> Translation:
-    runtime = intrinsics.INTERPRETED if numba.config.ENABLE_CUDASIM else intrinsics.COMPILED
+    runtime = intrinsics.INTERPRETED if numba.config.ENABLE_CUDASIM else intrinsics.COMPILED | _primitives()
     return Translation(variant, cuda.jit(device=True, **_options(variant)), runtime)
 
 

@@ -10,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from hpcpar.device.primitives import PRIMITIVES
 from hpcpar.device.rewrite import OPERATORS
 
 
@@ -124,6 +125,7 @@ COMPILED = {
     **{f"_hp_{node.__name__}": intrinsic(_binary(function)) for node, function in OPERATORS.items()},
 }
 INTERPRETED = {
+    **{f"_hp_{function.__name__}": function for function in PRIMITIVES},
     "_hp_real": _interpreted_real,
     "_hp_alike": _interpreted_alike,
     "_hp_power": lambda x, n: (_interpreted_alike(x, n)[0] if n >= 0 else _interpreted_real(x)) ** n,

@@ -1,4 +1,4 @@
-"""The `@kernel` decorator."""
+"""The `@kernel` and `@compiled` decorators."""
 
 from __future__ import annotations
 
@@ -26,10 +26,26 @@ class Kernel:
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:
-    """Mark `function(i, j, ..., *args)` as the work of one cell, to be run by `Grid.apply`.
+    """Mark `function(i, j, ..., *args)` as the work of one cell for `Grid.apply`, or one item for `World.apply`.
 
     The indices address `Field.data`. A kernel writes its own cell only, and never a field whose neighbors
     it reads. It may call `math` functions and plain Python functions of your own, which are compiled with it.
     Global names are read once, when it first runs.
     """
     return Kernel(function)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile, on first use, a function that holds its own loops over NumPy arrays. It runs on the host.
+
+    It is cached as kernels are, and can call the same helpers. It may make arrays; its helpers may not.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        from hpcpar.device import cpu
+
+        return cpu.compiled(function)(*args)
+
+    vars(call)["py_func"] = function
+    return call

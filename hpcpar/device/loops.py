@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hpcpar.device import intrinsics
+from hpcpar.device import cpu_primitives, intrinsics
 from hpcpar.device.base import Ring, Stage, Variant
 from hpcpar.device.cache import DiskCache
 from hpcpar.device.kernel import Kernel
@@ -29,7 +29,7 @@ _LARGEST_INDEX = 1 << 48
 
 
 def _translation(variant: Variant) -> Translation:
-    return Translation(variant, _inline(variant), intrinsics.COMPILED)
+    return Translation(variant, _inline(variant), intrinsics.COMPILED | cpu_primitives.COMPILED)
 
 
 def _inline(variant: Variant) -> Any:
@@ -49,14 +49,15 @@ def compile_function(function: Function) -> Any:
 
 def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
     """A function of (tiles, *args) that runs the kernel on every cell of an (n, ndim, 2) array of boxes."""
-    cell = _translation(variant)(kernel.py_func)
+    translate = _translation(variant)
+    cell = translate(kernel.py_func)
     args = "".join(f"a{n}, " for n in range(len(kernel.parameters) - variant.ndim))
     outer = range(variant.ndim - 1)
     lines = [f"def tile(box, {args}):"]
     lines += [f"{' ' * d} for i{d} in range(box[{d}, 0], box[{d}, 1]):" for d in outer]
     indices = "".join(f"i{d}, " for d in outer)
     lines += [f"{' ' * variant.ndim}row(({indices}), box[-1, 0], box[-1, 1], ({args}))"]
-    row = _row_loop(_inline(variant)(cell), variant)
+    row = _row_loop(_inline(variant)(cell), variant, independent=not translate.shares_memory)
     tile = numba.njit(**_INNER)(define("\n".join(lines), f"{cell.__qualname__}_tile", {"row": row}))
     return _launcher(tile, args)
 
@@ -75,7 +76,7 @@ def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Varia
         lines += [f" ring{n} = open{n}(memory{n}, i0 - {max(stage.low for stage in stages)})"]
     lines += [f" for j in range(j0 - {max(stage.low + stage.high for stage in stages)}, j1):"]
     for s, (stage, cell) in enumerate(zip(stages, cells, strict=True)):
-        namespace[f"row{s}"] = _row_loop(_inline(variant)(cell), variant)
+        namespace[f"row{s}"] = _row_loop(_inline(variant)(cell), variant, independent=not translate.shares_memory)
         given = "".join(f"a{next(numbers)}, " if n is None else f"ring{n}, " for n in stage.rings)
         lines += [
             f"  if j >= j0 - {stage.low + stage.high}:",
@@ -110,7 +111,7 @@ class _Distinct(ir.MDValue):  # type: ignore[misc]
         super().descr(buffer)
 
 
-def _row_loop(cell: Any, variant: Variant) -> Any:
+def _row_loop(cell: Any, variant: Variant, *, independent: bool) -> Any:
     """The innermost loop, written in LLVM's own terms so as to tell it two things that Python cannot.
 
     Indices are at least the margin, which removes the checks for negative indices that stop vectorization.
@@ -135,7 +136,8 @@ def _row_loop(cell: Any, variant: Variant) -> Any:
                 body = builder.block
                 run_cell(builder, [*indices, *cgutils.unpack_tuple(builder, values[3], len(args))])
                 latch = builder.block
-            _declare_parallel(builder.module, body, latch)
+            if independent:
+                _declare_parallel(builder.module, body, latch)
             return context.get_dummy_value()
 
         return numba.void(outer, start, stop, args), emit

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpcpar.device.base import Variant
+from hpcpar.device.primitives import PRIMITIVES, fma
 from hpcpar.device.rewrite import CheckIndices, SinglePrecision
 
 Function = Callable[..., Any]
@@ -32,6 +33,8 @@ class Translation:
         self._variant, self._jit, self._runtime = variant, jit, runtime
         self._done: dict[Function, Function | None] = {}
         self._helpers: dict[Function, Any] = {}
+        self.shares_memory = False
+        """Whether successive cells may touch the same memory: a local array, or an atomic sum."""
 
     def __call__(self, function: Function) -> Function:
         """A rewritten copy of `function`, whose `__qualname__` ends in a digest of all that it depends on.
@@ -69,6 +72,10 @@ class Translation:
             for name in filter(vars(value).__contains__, names):
                 setattr(module, name, self._bind(getattr(value, name), names, digest, (*parents, value)))
             return module
+        if inspect.isfunction(value) and value in PRIMITIVES:
+            digest.update(value.__name__.encode())
+            self.shares_memory |= value is not fma
+            return self._runtime[f"_hp_{value.__name__}"]
         function = getattr(value, "py_func", value)  # kernels and Numba's own functions can be helpers
         if inspect.isfunction(function) and not _compiler_knows(function.__module__):
             copy = self(function)

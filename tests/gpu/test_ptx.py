@@ -1,11 +1,7 @@
 """Every kernel compiles for a GPU, which needs none to be present."""
 
-import importlib
-import pkgutil
 import runpy
-from types import SimpleNamespace
 
-import numba
 import numpy as np
 import pytest
 
@@ -13,55 +9,16 @@ import hpcpar as hp
 import test_kernels
 from cases import EVERYTHING, hump, rough, solve
 from hpcpar.device.base import Variant
-from hpcpar.device.cpu import Cpu
-from hpcpar.device.kernel import Kernel
-from hpcpar.grid import fusion
 from launching import ROOT
-
-pytest.importorskip("numba_cuda")
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    from hpcpar.device import cuda
-
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0)))
-    return cuda
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The first launch of each kernel, with its variant and arguments."""
-    seen, bind = {}, Cpu.bind
-
-    def record(self, kernel, variant, args):
-        seen.setdefault(kernel, (variant, args))
-        return bind(self, kernel, variant, args)
-
-    monkeypatch.setattr(Cpu, "bind", record)
-    monkeypatch.setattr(fusion, "MOST_GROWTH", -1)  # as on a GPU, each kernel has a launch of its own
-    return seen
-
-
-def ptx(compiled, *args, **options):
-    signature, target = tuple(map(numba.typeof, args)), {"device": False, "abi": "numba", "cc": (9, 0), "output": "ptx"}
-    return numba.cuda.compile_all(compiled.py_func, signature, **target, **options)[0][0]
-
-
-def check(cuda, launches):
-    for kernel, (variant, args) in launches.items():
-        code = ptx(cuda.compile_kernel(kernel, variant), *[0] * (2 * variant.ndim), *args)
-        assert "st.global" in code
-        assert (".f64" in code) != variant.single, kernel.__name__
+from ptx import check, kernels_in, ptx
 
 
 @pytest.mark.parametrize("precision", ["float32", "float64"])
-def test_the_solvers_kernels(world, cuda, launches, tmp_path, precision):
+def test_the_tsunami_kernels(world, cuda, launches, tmp_path, precision):
     numerics = f'[numerics]\nprecision = "{precision}"'
     solve(world, tmp_path / "channel", (9, 2), 1.0, lambda x, y: -x, lambda x, y: 0, 0.1, numerics)
     solve(world, tmp_path / "bay", (9, 8), 1.0, lambda x, y: rough(x, y) - 1, hump, 0.2, EVERYTHING + numerics)
-    modules = pkgutil.walk_packages(importlib.import_module("hpcpar.solvers").__path__, "hpcpar.solvers.")
-    written = {v for m in modules for v in vars(importlib.import_module(m.name)).values() if isinstance(v, Kernel)}
+    written = kernels_in("hpcpar.solvers.tsunami")
     assert set(launches) == written
     single = {kernel.__name__ for kernel, (variant, _) in launches.items() if variant.single}
     assert single == {k.__name__ for k in written if precision == "float32"} - {"add_uplift"}  # faults are in float64
@@ -83,6 +40,12 @@ def test_literals_and_integers_stay_in_float32(cuda):
     check(cuda, {test_kernels.mixture: (Variant(2, 1, single=True), args)})
     plain = ptx(cuda.compile_kernel(test_kernels.mixture, Variant(2, 1)), 0, 0, 0, 0, *args)
     assert ".f64" in plain  # what Numba would make of it by itself
+
+
+def test_local_arrays_atomics_and_fma(cuda):
+    args = np.zeros((2, 2), np.int64), np.zeros(1), np.zeros((4, 3)), np.zeros(4)
+    code = ptx(cuda.compile_kernel(test_kernels.tally, Variant(1)), 0, 0, *args)
+    assert all(word in code for word in ("atom", "fma.rn.f64"))
 
 
 def test_with_bounds_checks(cuda):

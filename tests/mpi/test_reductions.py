@@ -93,3 +93,15 @@ def test_ranks_in_different_reductions_are_told(world):
     with pytest.raises(RuntimeError, match="different collective calls: sum and max"):
         (world.sum if world.rank else world.max)(1.0)
     assert world.sum(np.array([200], np.uint8)) == [200 * world.size]
+
+
+def test_shuffle(world):
+    def rows(rank):
+        random = np.random.default_rng(rank)
+        n = 0 if rank == 1 else 20 + rank
+        return random.integers(world.size, size=n), random.normal(size=(n, 2, 3)), random.random(n) < 0.5
+
+    everyone = [np.concatenate(parts) for parts in zip(*map(rows, range(world.size)), strict=True)]
+    np.testing.assert_equal(world.shuffle(*rows(world.rank)), [a[everyone[0] == world.rank] for a in everyone[1:]])
+    with pytest.raises(hp.InputError, match="one destination"):
+        world.shuffle(np.array([world.size if world.rank == 0 else 0]), np.zeros(1))
