@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import math
 import os
 import time
 from typing import Any, NamedTuple
-
-import numpy as np
 
 import hpcpar
 from hpcpar.comm import library
@@ -45,7 +44,8 @@ class Vote:
 
     def __init__(self, world: World, writer: Writer, deadline: float, interval: float) -> None:
         self._world, self._writer, self._deadline, self._interval = world, writer, deadline, interval
-        self._mine, self._all = np.zeros((2, len(Outcome._fields)), np.int64)
+        # NumPy's arrays would double the cost of a vote.
+        self._mine, self._all = (array.array("q", [0] * len(Outcome._fields)) for _ in range(2))
         self._request: Any = None
         self._max = library.mpi().MAX
         self._at_once = True
@@ -54,13 +54,13 @@ class Vote:
         self._step = 0.0
 
     def after_step(self) -> Outcome | None:
-        """The outcome of this step's vote or the last one's, the same on all ranks. Collective."""
+        """The outcome of this step's vote or the last one's, if it asks for anything. Collective."""
         outcome = self._count()
-        if outcome is None or not any(outcome[:-1]):
+        if outcome is None:
             self._cast()
             if self._at_once:
                 outcome = self._count()
-        return outcome if outcome and any(outcome[:-1]) else None
+        return outcome
 
     def _cast(self) -> None:
         late = due = slow = False
@@ -75,16 +75,16 @@ class Vote:
                 due = not self._writer.is_busy
             else:
                 late = 3 * (write or 0) >= left
-        self._mine[:] = signals.received, self._writer.has_failed, late, due, slow
-        self._request = self._world._channel.Iallreduce(self._mine, self._all, self._max)
+        mine = self._mine
+        mine[0], mine[1], mine[2], mine[3], mine[4] = signals.received, self._writer.has_failed, late, due, slow
+        self._request = self._world._channel.Iallreduce(mine, self._all, self._max)
 
     def _count(self) -> Outcome | None:
         if self._request is None:
             return None
         self._world.comm.collectively("End of step", self._request.Wait)
-        self._request, outcome = None, Outcome(*self._all.tolist())
-        self._at_once = bool(outcome.count_at_once)
-        return outcome
+        self._request, self._at_once = None, bool(self._all[-1])
+        return Outcome(*self._all) if any(self._all[:-1]) else None
 
     def checkpointed(self) -> None:
         """Start the next interval."""
