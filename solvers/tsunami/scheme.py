@@ -153,14 +153,14 @@ def riemann(left: tuple[State, float], right: tuple[State, float], g: float) -> 
 
     Both sides are first brought onto one bed (hydrostatic reconstruction). That is the higher of the two, but no
     higher than the lower surface, so that a film above a step feels its whole fall (Chen and Noelle, 2017).
-    Where the step is less than either depth it is their mean, and discharges are kept: the higher bed would damp
+    Where the step is under half of either depth it is their mean, and discharges are kept: the higher bed would damp
     waves over a rough sea floor. Each side then feels the face in proportion to its own depth (`tilt`), without
-    which the step would feed energy to eddies.
+    which the step would feed energy to eddies. Over steps of more than two thirds of the depth it would all the same.
     """
     (eta_l, h_l, u_l, along_l), most_l = left
     (eta_r, h_r, u_r, along_r), most_r = right
     bed_l, bed_r = eta_l - h_l, eta_r - h_r
-    deep = abs(bed_r - bed_l) < min(h_l, h_r)
+    deep = 2.0 * abs(bed_r - bed_l) < min(h_l, h_r)
     bed = min(0.5 * (bed_l + bed_r) if deep else max(bed_l, bed_r), eta_l, eta_r)
     level_l, level_r = min(eta_l, bed + h_l), min(eta_r, bed + h_r)
     level_l, level_r = eta_l if deep else level_l, eta_r if deep else level_r

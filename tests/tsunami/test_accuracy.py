@@ -76,7 +76,7 @@ def test_resolution_buys_accuracy_and_too_little_is_warned_of(world, tmp_path, c
     coarse = closed_forms.traveling_wave(world, tmp_path / "coarse", 10)
     assert "about 10 cells to a wavelength" in capfd.readouterr().err
     assert 0 < fine[0] < min(0.03, coarse[0] / 8)
-    assert abs(fine[1]) < abs(coarse[1]) / 8
+    assert abs(fine[1]) < min(1e-3, abs(coarse[1]) / 4)
 
 
 def test_okada(world, data, tmp_path):

@@ -71,7 +71,7 @@ def test_outputs(world, case, tmp_path):
         ("case.toml", "west =", "wset =", "in boundary, unknown key 'wset'; did you mean 'west'"),
         ("case.toml", "end = 8", "", "time.end is required"),
         ("case.toml", "end = 8", "end = nan", "time.end should be a finite number"),
-        ("case.toml", "end = 8", "end = 8,5", "not valid TOML.*line 4"),
+        ("case.toml", "end = 8", "end = 8,5", "not valid TOML.*line 5"),
         (
             "case.toml",
             "[time]",
