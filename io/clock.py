@@ -23,7 +23,7 @@ _depth = 0
 
 @contextlib.contextmanager
 def span(kind: str, name: str) -> Iterator[None]:
-    """Count a block, or a function that this decorates, as "file", "wait" or "compute"."""
+    """Count a block, or a function that this decorates, as "file", "wait", "compute" or "compile"."""
     global _depth
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -42,5 +42,5 @@ def span(kind: str, name: str) -> Iterator[None]:
 
 
 def working_time() -> float:
-    """A clock that stands still while files are read or written."""
-    return time.perf_counter() - seconds["file"]
+    """A clock that stands still while files are read or written, and while kernels are compiled."""
+    return time.perf_counter() - seconds["file"] - seconds["compile"]

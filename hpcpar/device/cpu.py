@@ -16,6 +16,7 @@ from hpcpar.device import limbs, regions
 from hpcpar.device.base import TILE_WIDTH, Array, Box, Device, Ring, Stage, Variant
 from hpcpar.device.kernel import Kernel
 from hpcpar.device.regions import Region
+from hpcpar.io import clock
 
 _PAGE = 4096
 _CELLS_PER_THREAD = 1 << 13
@@ -27,6 +28,7 @@ _CELLS_PER_PLANE = 1 << 16
 
 
 @functools.cache
+@clock.span("compile", "translate")
 def compiled(function: Callable[..., Any]) -> Any:
     """A function that holds its own loops, compiled for the CPU."""
     from hpcpar.device.loops import compile_function
@@ -101,9 +103,10 @@ class Cpu(Device):
 
     def bind(self, kernel: Kernel, variant: Variant, args: Sequence[Any]) -> Callable[[Any], None]:
         if (compiled := kernel.compiled.get(variant)) is None:
-            from hpcpar.device.loops import compile_kernel
+            with clock.span("compile", "translate"):
+                from hpcpar.device.loops import compile_kernel
 
-            compiled = kernel.compiled[variant] = compile_kernel(kernel, variant)
+                compiled = kernel.compiled[variant] = compile_kernel(kernel, variant)
         return functools.partial(self._launch, compiled, args)
 
     def bind_fused(
@@ -112,9 +115,10 @@ class Cpu(Device):
         """As `bind`, for 2D kernels that share one sweep; `args` are all of theirs that are no rings."""
         known = stages[-1].kernel.compiled
         if (compiled := known.get((variant, stages, rings))) is None:
-            from hpcpar.device.loops import compile_fused
+            with clock.span("compile", "translate"):
+                from hpcpar.device.loops import compile_fused
 
-            compiled = known[variant, stages, rings] = compile_fused(stages, rings, variant)
+                compiled = known[variant, stages, rings] = compile_fused(stages, rings, variant)
         return functools.partial(self._launch, compiled, args)
 
     def _launch(self, compiled: Any, args: Sequence[Any], shares: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ from hpcpar.device import intrinsics, limbs
 from hpcpar.device.base import Array, Variant
 from hpcpar.device.kernel import Kernel
 from hpcpar.device.regions import A_STRIDES, B_STRIDES, FIRST, SHAPE, A, B, row_start
-from hpcpar.device.source import Function, Translation, define
+from hpcpar.device.source import Function, Translation, define, off_the_clock
 
 _LENGTH = limbs.LENGTH
 
@@ -46,7 +46,7 @@ def _translation(variant: Variant) -> Translation:
 @functools.cache
 def compile_function(function: Function) -> Any:
     """A hand-written CUDA kernel, with its helpers."""
-    return cuda.jit(_translation(Variant(0))(function))
+    return off_the_clock(cuda.jit(_translation(Variant(0))(function)))
 
 
 def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
@@ -67,7 +67,8 @@ def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
         lines += [f"{' ' * d}  i{d} += cuda.gridDim.{x} * cuda.blockDim.{x}"]
     # max() changes no index: it tells the compiler that none is below the margin.
     namespace = {"cuda": cuda, "cell": cuda.jit(device=True, **_options(variant))(cell)}
-    return cuda.jit(**_options(variant))(define("\n".join(lines), f"{cell.__qualname__}_launch", namespace))
+    launch = define("\n".join(lines), f"{cell.__qualname__}_launch", namespace)
+    return off_the_clock(cuda.jit(**_options(variant))(launch))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,6 +15,7 @@ from hpcpar.device import cuda, limbs, regions
 from hpcpar.device.base import Array, Box, Device, Variant
 from hpcpar.device.kernel import Kernel
 from hpcpar.device.regions import Region
+from hpcpar.io import clock
 
 _BLOCK = 256
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
@@ -74,7 +75,8 @@ class Gpu(Device):
 
     def bind(self, kernel: Kernel, variant: Variant, args: Sequence[Any]) -> Callable[[Any], None]:
         if (compiled := kernel.compiled.get((variant, self.name))) is None:
-            compiled = kernel.compiled[variant, self.name] = cuda.compile_kernel(kernel, variant)
+            with clock.span("compile", "translate"):
+                compiled = kernel.compiled[variant, self.name] = cuda.compile_kernel(kernel, variant)
 
         def launch(work: Any) -> None:
             for blocks, block, edges in work:

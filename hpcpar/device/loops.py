@@ -18,7 +18,7 @@ from hpcpar.device.base import Ring, Stage, Variant
 from hpcpar.device.cache import DiskCache
 from hpcpar.device.kernel import Kernel
 from hpcpar.device.rings import opener, size
-from hpcpar.device.source import Function, Translation, define
+from hpcpar.device.source import Function, Translation, define, off_the_clock
 
 # No fast-math, not even fused multiply-adds: the compiler would be free to treat a loop's vector body and its
 # remainder differently, and results would then depend on where blocks end. Reference counts are off because
@@ -39,7 +39,7 @@ def _inline(variant: Variant) -> Any:
 def _entry(function: Function) -> Any:
     dispatcher = numba.njit(**_OPTIONS)(function)
     dispatcher._cache = DiskCache(function.__qualname__)
-    return dispatcher
+    return off_the_clock(dispatcher)
 
 
 def compile_function(function: Function) -> Any:

@@ -19,6 +19,7 @@ from typing import Any
 from hpcpar.device.base import Variant
 from hpcpar.device.primitives import PRIMITIVES, fma
 from hpcpar.device.rewrite import CheckIndices, SinglePrecision
+from hpcpar.io import clock
 
 Function = Callable[..., Any]
 
@@ -118,6 +119,13 @@ def define(source: str, name: str, namespace: dict[str, Any]) -> Function:
     (function,) = made.values()
     function.__qualname__ = name
     return function
+
+
+def off_the_clock(dispatcher: Any) -> Any:
+    """Count the time in which a Numba function compiles, or loads from the cache, as compiling."""
+    if hasattr(dispatcher, "_compile_for_args"):  # the CUDA simulator compiles nothing
+        dispatcher._compile_for_args = clock.span("compile", "compile")(dispatcher._compile_for_args)
+    return dispatcher
 
 
 def _compiler_knows(module: str | None) -> bool:

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from hpcpar.comm.library import mpi
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 _SLOW_DISK = 50e6
 """Bytes a second, assumed until a write has been timed."""
+_THIN_HALO = 1.03
+"""A block that spans at most this many times its size is copied halo and all."""
 
 
 class Writer:
@@ -55,7 +59,7 @@ class Writer:
         if not (behind and self._threaded):
             return self._write(self._world.comm, blocks, header)
         # The copies are kept for next time, since fresh pages cost more than copying does.
-        self._copies = {name: self._copy(self._copies.pop(name, None), block) for name, block in blocks.items()}
+        self._copies = {name: _copy(self._copies.pop(name, None), block) for name, block in blocks.items()}
         frozen = {name: Block(block.shape, block.start, self._copies[name]) for name, block in blocks.items()}
         self._pending = hdf5.in_background(self._write, self._world._background, frozen, header)
 
@@ -73,15 +77,6 @@ class Writer:
             self._told = error
             say(f"warning: the last checkpoint was not written: {error}")
 
-    @staticmethod
-    def _copy(copy: NDArray[Any] | None, block: Block) -> NDArray[Any]:
-        values = block.values
-        if copy is None or (copy.shape, copy.dtype) != (values.shape, values.dtype):
-            copy = np.empty(values.shape, values.dtype)
-        for slab in hdf5.slabs(values.shape, values.dtype.itemsize):
-            copy[slab] = block.to_host(values[slab])
-        return copy
-
     def _write(self, comm: Intracomm, blocks: Mapping[str, Block], header: dict[str, Any]) -> None:
         begun = time.monotonic()
         checkpoint.write(comm, self._folder.file(header["step"]), blocks, header)
@@ -89,3 +84,31 @@ class Writer:
             if comm.rank == 0:
                 self._folder.prune()
         self.seconds = max(self.seconds or 0, time.monotonic() - begun)
+
+
+def _copy(old: NDArray[Any] | None, block: Block) -> NDArray[Any]:
+    """The block's values on the host, in the memory of the `old` copy if that fits."""
+    values = block.values
+    memory = None if old is None else old.base
+    span = _span(values)
+    size = values.size if span is None else span.size
+    if not isinstance(memory, np.ndarray) or (memory.size, memory.dtype) != (size, values.dtype):
+        del old, memory
+        memory = np.empty(size, values.dtype)
+    if span is not None:  # one long copy bypasses the cache, which copies of rows do not
+        memory[...] = span
+        return np.ndarray(values.shape, values.dtype, memory, strides=values.strides)
+    copy: NDArray[Any] = memory.reshape(values.shape)
+    for slab in hdf5.slabs(values.shape, values.dtype.itemsize):
+        copy[slab] = block.to_host(values[slab])
+    return copy
+
+
+def _span(values: Any) -> NDArray[Any] | None:
+    """A host array's memory from its first element to its last, if little else lies between them."""
+    if not isinstance(values, np.ndarray) or any(step <= 0 or step % values.itemsize for step in values.strides):
+        return None
+    lo, hi = byte_bounds(values)
+    if not 0 < hi - lo <= _THIN_HALO * values.nbytes:
+        return None
+    return as_strided(values, ((hi - lo) // values.itemsize,), (values.itemsize,))

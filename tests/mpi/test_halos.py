@@ -185,7 +185,7 @@ def visit(i, j, count):
 
 
 def test_near_covers_the_mask_once(world):
-    grid = hp.Grid(world, (301, 275))
+    grid = hp.Grid(world, (901, 875))  # large, as all cells near another rank are taken too
     mask, count = noise(grid.shape) > 4, grid.field(np.int32)
     grid.apply(visit, count, where=grid.near(mask[grid.slices]))
     for i, j in np.argwhere(mask):

@@ -51,7 +51,7 @@ def test_slurms_deadline(tmp_path):
         status=75,
     )
     assert "for the time limit" in job.stderr
-    assert len(list(tmp_path.glob("checkpoints/step-*.h5"))) == 1
+    assert f"stopped at step {int(max(tmp_path.glob('checkpoints/step-*.h5')).stem[5:])} " in job.stderr
 
 
 def test_a_second_job_is_refused(tmp_path):
