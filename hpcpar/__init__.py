@@ -13,11 +13,13 @@ from hpcpar.device.primitives import atomic_add, fma, local_array
 from hpcpar.io.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from hpcpar.comm.exchange import Exchange
     from hpcpar.comm.start import init
     from hpcpar.comm.world import World
     from hpcpar.device.kernel import compiled, kernel
     from hpcpar.grid.field import Field
     from hpcpar.grid.grid import Grid
+    from hpcpar.grid.krylov import cg
     from hpcpar.grid.storage import save
     from hpcpar.run.profile import profile
     from hpcpar.run.run import Run, Stopped
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Exchange",
     "Field",
     "Grid",
     "InputError",
@@ -34,6 +37,7 @@ __all__ = [
     "Stopped",
     "World",
     "atomic_add",
+    "cg",
     "compiled",
     "fma",
     "init",
@@ -46,12 +50,14 @@ __all__ = [
 _STARTED = time.time()
 
 _HOMES = {
+    "Exchange": "comm.exchange",
     "Field": "grid.field",
     "Grid": "grid.grid",
     "Run": "run.run",
     "Shard": "run.state",
     "Stopped": "run.run",
     "World": "comm.world",
+    "cg": "grid.krylov",
     "compiled": "device.kernel",
     "init": "comm.start",
     "kernel": "device.kernel",

@@ -39,6 +39,14 @@ def test_acoustic(tmp_path):
     assert 10 * np.argmax(at_source_depth) == pytest.approx(1500 * 0.6, abs=30)
 
 
+def test_poisson(tmp_path):
+    output = example("poisson.py", 1, tmp_path / "1")
+    assert example("poisson.py", 2, tmp_path / "2") == output
+    m, n = np.meshgrid(*[np.arange(1, 200, 2)] * 2)
+    series = (16 / np.pi**4 * np.sin(m * np.pi / 2) * np.sin(n * np.pi / 2) / (m * n * (m * m + n * n))).sum()
+    assert float(output.split()[-1]) == pytest.approx(series, abs=2e-5)
+
+
 def test_flood(tmp_path):
     remain = float(example("tsunami/flood.py", 2, tmp_path / "2").split()[0])
     area = 403 * 344 * (6_371_000 * np.radians(1 / 1200)) ** 2 * np.cos(np.radians(36.59))
