@@ -13,6 +13,7 @@ from typing import Any
 import hpcpar as hp
 
 HERE = Path(__file__).parent
+sys.path.append(str(HERE.parent / "validation"))
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HPCPAR_THREADS": "1"}
 
 

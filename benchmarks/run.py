@@ -2,11 +2,13 @@
 
 import sys
 
+import bundle
 import checkpoints
 import layer
 import shallow_water
 
 BENCHMARKS = layer.BENCHMARKS | checkpoints.BENCHMARKS | shallow_water.BENCHMARKS
+BENCHMARKS |= bundle.BENCHMARKS
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 import hpcpar as hp
+from aerial import aerial
 from cases import EVERYTHING, write_case
 from reference import field_of, noise
 
@@ -101,7 +102,28 @@ def tsunami(world):
     yield np.loadtxt(out / "gauges.csv", delimiter=",", skiprows=1)
 
 
-TOLERANCES = {halos: 0, reductions: 0, files: 0, kernels: 1e-6, tsunami: 1e-10}
+def ghosts(world):
+    owned, wanted = np.arange(world.rank, 9, world.size), (np.arange(4) + world.rank) % 9
+    exchange = hp.Exchange(world, owned, wanted)
+    values = world.xp.asarray(noise((len(owned) + 4, 2), seed=world.rank))
+    exchange.reverse(values)
+    exchange.forward(values)
+    yield values
+    yield from world.shuffle(np.arange(len(values)) % world.size, values)
+
+
+def bundle(world):
+    from hpcpar.solvers.bundle import Settings, adjust, reduced
+
+    reduced._MOST_ROUNDS = 2  # the simulator is slow
+    for method in ("dense", "sparse", "matrix-free"):
+        settings = Settings(loss="huber", method=method, max_iterations=1)
+        found = adjust(*aerial(2, 8), settings, world=world)
+        assert found.summary["final_cost"] < found.summary["initial_cost"]
+        yield from (found.cameras, found.points, found.errors)
+
+
+TOLERANCES = {halos: 0, reductions: 0, files: 0, kernels: 1e-6, ghosts: 0, tsunami: 1e-10, bundle: 1e-8}
 assert not stand_in or sorted(gpu.comm.allgather(gpu._backend.index)) == sorted(np.arange(gpu.size) % 2)
 for part, rtol in TOLERANCES.items():
     if part.__name__ in sys.argv[2:]:

@@ -6,7 +6,7 @@ import hpcpar as hp
 from hpcpar.comm.library import is_cuda_aware
 from launching import LIBRARIES, ROOT, run
 
-PARTS = ["halos", "reductions", "files", "kernels", "tsunami"]
+PARTS = ["halos", "reductions", "files", "kernels", "ghosts", "tsunami", "bundle"]
 STAND_IN = {"NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": f"{ROOT}/tests/gpu/standin:{ROOT}/tests:{ROOT}/validation"}
 
 
@@ -21,7 +21,7 @@ def test_in_the_simulator(tmp_path):
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("route", ["direct", "staged"])
 def test_both_routes_over_real_mpi(tmp_path, library, route):
-    compare(3, tmp_path, ["halos", "kernels"], library=library, env=STAND_IN | {"HPCPAR_ROUTE": route})
+    compare(3, tmp_path, ["halos", "kernels", "ghosts"], library=library, env=STAND_IN | {"HPCPAR_ROUTE": route})
 
 
 def test_the_route_follows_the_sites_variables(monkeypatch):

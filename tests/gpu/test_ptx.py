@@ -7,8 +7,11 @@ import pytest
 
 import hpcpar as hp
 import test_kernels
+from aerial import aerial
 from cases import EVERYTHING, hump, rough, solve
+from hpcpar.comm.exchange import _add, _pack, _unpack
 from hpcpar.device.base import Variant
+from hpcpar.solvers.bundle import Settings, adjust
 from launching import ROOT
 from ptx import check, kernels_in, ptx
 
@@ -25,12 +28,22 @@ def test_the_tsunami_kernels(world, cuda, launches, tmp_path, precision):
     check(cuda, launches)
 
 
+def test_the_bundle_kernels(world, cuda, launches):
+    for method in ("sparse", "matrix-free"):
+        adjust(*aerial(3, 40), Settings(method=method, max_iterations=1), world=world)
+    exchange, values = hp.Exchange(world, [7], [7]), np.zeros(2)
+    exchange.forward(values)
+    exchange.reverse(values)
+    assert set(launches) == kernels_in("hpcpar.solvers.bundle") | {_add, _pack, _unpack}
+    check(cuda, launches)
+
+
 def test_the_examples_kernels(cuda, launches, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(hp, "init", lambda init=hp.init: init("cpu", threads=1))
-    for example in ("heat.py", "acoustic.py"):
+    for example in ("heat.py", "acoustic.py", "poisson.py"):
         runpy.run_path(str(ROOT / "examples" / example))
-    assert len(launches) == 2
+    assert len(launches) == 3
     check(cuda, launches)
 
 

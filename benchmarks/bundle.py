@@ -1,0 +1,65 @@
+"""Bundle adjustment."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from harness import HERE, ours, peak_megabytes, peer
+from layer import Rows
+
+import hpcpar as hp
+from hpcpar.io import bal
+from hpcpar.solvers.bundle import adjust_model
+
+BLOCKS = {"1 M": (32, 204_000), "10 M": (100, 2_010_000)}
+"""By observations: the images along a side, and the points."""
+
+
+def time_model(world: hp.World, path: str) -> dict[str, Any]:
+    """The summary, with the whole call's seconds and the peak memory."""
+    with tempfile.TemporaryDirectory(dir=HERE.parent) as mine:
+        begun = time.perf_counter()
+        summary = adjust_model(path, world.broadcast(mine), world=world)
+        return summary | {"whole": time.perf_counter() - begun, "megabytes": peak_megabytes(world)}
+
+
+def seconds_to(history: list[dict[str, float]], cost: float) -> float:
+    return next(row["seconds"] for row in history if row["cost"] <= 1.001 * cost)
+
+
+def against_pycolmap() -> Rows:
+    if not (data := os.environ.get("HPCPAR_DATA")):
+        return
+    path = f"{data}/bundle/problem-21-11315-pre.txt"
+    runs = [(ours(1, time_model, path)["history"], peer("pycolmap_bal.py", path)) for _ in range(5)]
+    least = runs[0][1][-1]["cost"]
+    mine, theirs = (min(seconds_to(history, least) for history in kind) for kind in zip(*runs, strict=True))
+    yield "BAL 21-11315 to 0.1%, one core", f"{mine:.3f} s", f"pycolmap: {theirs:.3f} s", f"{theirs / mine:.1f}x"
+
+
+def write_block(world: hp.World, path: str, side: int, points: int) -> float:
+    """Returns its noise floor."""
+    from aerial import aerial, noise_floor
+
+    block = aerial(side, points)
+    bal.write(world.comm, Path(path), bal.Share(*block))
+    return noise_floor(side * side, points, len(block.pixels))
+
+
+def aerial_blocks() -> Rows:
+    for name, size in BLOCKS.items():
+        with tempfile.TemporaryDirectory(dir=HERE.parent) as folder:
+            floor = ours(1, write_block, path := f"{folder}/block.txt", *size)
+            one, two = (ours(ranks, time_model, path) for ranks in (1, 2))
+        work, seconds = f"aerial block, {name} observations", one["solve_seconds"]
+        found = f"{seconds:.1f} s, {len(one['history']) - 1} iterations; {one['whole']:.0f} s with files"
+        yield f"{work}, one core", found, "the noise floor", f"{one['final_cost'] / floor:.4f}x its cost"
+        efficiency = f"{seconds / two['solve_seconds'] / 2:.0%} efficiency"
+        yield f"{work}, 2 ranks", f"{two['solve_seconds']:.1f} s", "one core", efficiency
+        each = f"{one['megabytes'] * 2**20 / one['observations']:.0f} bytes an observation"
+        yield f"{work}, peak memory", f"{one['megabytes']:,.0f} MB", f"2 ranks: {two['megabytes']:,.0f} MB each", each
+
+
+BENCHMARKS = {"bal": against_pycolmap, "aerial": aerial_blocks}

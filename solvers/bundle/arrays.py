@@ -1,0 +1,144 @@
+"""Bundle adjustment of arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
+
+import hpcpar as hp
+from hpcpar.io.durations import Duration
+from hpcpar.io.together import together
+from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Values, lens_table, poses_of
+from hpcpar.solvers.bundle.problem import Problem, Settings
+from hpcpar.solvers.bundle.projection import FX, K1, K2
+from hpcpar.solvers.bundle.solve import solve
+
+Intrinsics = Sequence[tuple[str, ArrayLike]]
+_FLIP = np.array([[1.0], [-1.0], [-1.0]])
+"""BAL's cameras look along -z, with y up; ours along z, with y down."""
+
+
+class Adjusted(NamedTuple):
+    """The arrays as `adjust` was given them, adjusted; each point's mean residual in pixels; and the summary."""
+
+    cameras: Values
+    points: Values
+    intrinsics: list[tuple[str, Values]] | None
+    errors: Values
+    summary: dict[str, Any]
+
+
+def adjust(
+    cameras: ArrayLike,
+    points: ArrayLike,
+    camera_index: ArrayLike,
+    point_index: ArrayLike,
+    pixels: ArrayLike,
+    settings: Settings | None = None,
+    *,
+    intrinsics: Intrinsics | None = None,
+    intrinsics_index: ArrayLike | None = None,
+    sharded: bool = False,
+    world: hp.World | None = None,
+    quiet: bool = True,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    checkpoint_every: int | Duration | None = "10min",
+    max_wall: Duration | None = None,
+) -> Adjusted:
+    """Adjust cameras and (n, 3) points to (m, 2) pixels, each of which has a camera's and a point's index. Collective.
+
+    `cameras` is (c, 9), as in BAL. With `intrinsics`, a list of COLMAP's (model, parameters), it is (c, 6): the
+    rotation vector and translation of COLMAP's `cam_from_world`; `intrinsics_index` says which each camera uses.
+
+    All ranks give the same arrays. With `sharded`, each gives all cameras, but only its share of the points, which
+    count on from rank to rank, and any of the observations. With `out`, the run checkpoints there, and resumes.
+    """
+    world = world or hp.init()
+    with together(world.comm, "take the arrays"):
+        given = _reals(world, cameras, "cameras", 9 if intrinsics is None else 6)
+        xyz, pixel = _reals(world, points, "points", 3), _reals(world, pixels, "pixels", 2)
+    if world.max(not np.array_equal(given, world.broadcast(given))):
+        raise hp.InputError("the ranks were given different cameras")
+    if not sharded and len(set(world.comm.allgather((len(xyz), len(pixel), xyz[:1].tobytes())))) > 1:
+        raise hp.InputError("the ranks were given different points or pixels; for shares, pass sharded=True")
+    total = world.sum(len(xyz)) if sharded else len(xyz)
+    with together(world.comm, "take the arrays"):
+        image = _indices(world, camera_index, "camera_index", len(pixel), len(given))
+        point = _indices(world, point_index, "point_index", len(pixel), total)
+        lens_of = np.arange(len(given)) if intrinsics_index is None or intrinsics is None else intrinsics_index
+        lens_of = _indices(
+            world, lens_of, "intrinsics_index", len(given), len(given if intrinsics is None else intrinsics)
+        )
+    if not sharded:
+        xyz, image, point, pixel = (np.array_split(a, world.size)[world.rank] for a in (xyz, image, point, pixel))
+    problem = problem_of(world, given, xyz, image, point, pixel, intrinsics, lens_of)
+    options: dict[str, Any] = {"overwrite": overwrite, "checkpoint_every": checkpoint_every, "max_wall": max_wall}
+    solution = solve(world, problem, settings or Settings(), None if out is None else Path(out), quiet=quiet, **options)
+    xyz, errors = (
+        a if sharded else np.concatenate(world.comm.allgather(a)) for a in (solution.points, solution.errors)
+    )
+    lenses = [
+        (model, row[MODELS[model][1]]) for model, row in zip(problem.models, solution.cameras.lenses, strict=True)
+    ]
+    moved = camera_rows(given, problem.cameras, solution.cameras)
+    return Adjusted(moved, xyz, None if intrinsics is None else lenses, errors, solution.summary)
+
+
+def _reals(world: hp.World, given: ArrayLike, name: str, columns: int) -> Values:
+    values = np.ascontiguousarray(world.to_host(given), np.float64)
+    if values.ndim != 2 or values.shape[1] != columns:
+        raise hp.InputError(f"{name} must have the shape (n, {columns}), not {values.shape}")
+    for row in np.flatnonzero(~np.isfinite(values).all(axis=1))[:1]:
+        raise hp.InputError(f"{name}[{row}] is {values[row]}, which is not finite")
+    return values
+
+
+def _indices(world: hp.World, given: ArrayLike, name: str, length: int, count: int) -> Any:
+    values = world.to_host(given)
+    if values.shape != (length,) or (length and values.dtype.kind not in "iu"):
+        raise hp.InputError(f"{name} must hold {length} integers, not {values.dtype} of the shape {values.shape}")
+    for row in np.flatnonzero((values < 0) | (values >= count))[:1]:
+        raise hp.InputError(f"{name}[{row}] is {values[row]}, outside 0 to {count - 1}")
+    return values.astype(np.int64, copy=False)
+
+
+def problem_of(
+    world: hp.World,
+    rows: Values,
+    points: Values,
+    image: Any,
+    point: Any,
+    pixel: Values,
+    intrinsics: Intrinsics | None = None,
+    lens_of: Any = None,
+) -> Problem:
+    """From all cameras, and this rank's share of the rest, in the conventions of `adjust`. Collective."""
+    if not len(rows):
+        raise hp.InputError("the problem has no cameras")
+    images, frames = np.arange(len(rows)), poses_of(Rotation.from_rotvec(rows[:, :3]), rows[:, 3:6])
+    if intrinsics is None:
+        intrinsics, lens_of = [("RADIAL", (f, 0, 0, k1, k2)) for f, k1, k2 in rows[:, 6:].tolist()], images
+        frames, pixel = _FLIP * frames, pixel * [1, -1]
+    models, ids = [model.upper() for model, _ in intrinsics], np.arange(len(intrinsics))
+    lenses = lens_table(ids.tolist(), models, [values for _, values in intrinsics])
+    cameras = Cameras(frames, np.zeros((0, 3, 4)), lenses, images, np.full(len(rows), -1), lens_of)
+    first = sum(world.comm.allgather(len(points))[: world.rank])
+    return Problem(cameras, models, images, ids, points, first + np.arange(len(points)), image, point, pixel)
+
+
+def camera_rows(rows: Values, before: Cameras, after: Cameras) -> Values:
+    """The cameras in the convention of `rows`. A pose that has not moved keeps its very bits."""
+    bal, result = rows.shape[1] == 9, rows.copy()
+    if (moved := (before.frames != after.frames).any(axis=(1, 2))).any():
+        poses = after.frames[moved] * (_FLIP if bal else 1)
+        result[moved, :3], result[moved, 3:6] = Rotation.from_matrix(poses[:, :, :3]).as_rotvec(), poses[:, :, 3]
+    if bal:
+        result[:, 6:] = after.lenses[:, [FX, K1, K2]]
+    return result

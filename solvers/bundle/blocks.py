@@ -1,0 +1,64 @@
+"""Sparse matrices of small square blocks, on the device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.solvers.bundle.projection import WIDEST, Array
+from hpcpar.solvers.bundle.schur import Width
+
+
+class Pattern(NamedTuple):
+    """Compressed rows. `which` says where each entry's block is stored."""
+
+    starts: Array
+    columns: Array
+    which: Array
+
+    @classmethod
+    def of(cls, world: hp.World, count: int, rows: Array, columns: Array, which: Array) -> Pattern:
+        """From the entries in any order, for so many rows."""
+        order = np.argsort(rows, kind="stable")
+        parts = np.searchsorted(rows[order], np.arange(count + 1)), columns[order], which[order]
+        return cls(*(world.xp.asarray(part.astype(np.int64)) for part in parts))
+
+    @classmethod
+    def empty(cls, world: hp.World, count: int) -> Pattern:
+        """No entries in so many rows."""
+        return cls.of(world, count, *[np.zeros(0, np.int64)] * 3)
+
+
+class Matrix(NamedTuple):
+    """Blocks stand as they are at the entries of `plain`, and transposed at those of `mirrored`."""
+
+    blocks: Array
+    plain: Pattern
+    mirrored: Pattern
+
+    def multiply(self, world: hp.World, out: Array, x: Array) -> None:
+        """`out` = the matrix times `x`, both with a row for each block."""
+        cost = 50 * (len(self.plain.which) + len(self.mirrored.which)) / max(len(out), 1)
+        world.apply(multiply, len(out), out, x, *self, (0,) * x.shape[1], cost=cost)
+
+
+@hp.kernel
+def multiply(i: int, out: Array, x: Array, blocks: Array, plain: Pattern, mirrored: Pattern, width: Width) -> None:
+    """One row of blocks."""
+    total = hp.local_array(WIDEST, np.float64)
+    for row in range(len(width)):
+        total[row] = 0.0
+    for n in range(mirrored.starts[i], mirrored.starts[i + 1]):
+        block, values = blocks[mirrored.which[n]], x[mirrored.columns[n]]
+        for k in range(len(width)):
+            for row in range(len(width)):
+                total[row] = hp.fma(block[k, row], values[k], total[row])
+    for n in range(plain.starts[i], plain.starts[i + 1]):
+        block, values = blocks[plain.which[n]], x[plain.columns[n]]
+        for k in range(len(width)):
+            for row in range(len(width)):
+                total[row] = hp.fma(block[row, k], values[k], total[row])
+    for row in range(len(width)):
+        out[i, row] = total[row]

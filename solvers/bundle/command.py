@@ -1,0 +1,68 @@
+"""`hpcpar bundle`."""
+
+import enum
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpcpar import InputError, cli
+from hpcpar.io.text import open_text
+from hpcpar.solvers.bundle.files import adjust_model
+from hpcpar.solvers.bundle.problem import METHODS, Chosen, Settings
+from hpcpar.solvers.bundle.projection import LOSSES
+
+_LONGEST_LIST = 1 << 24
+Loss = enum.StrEnum("Loss", LOSSES)  # type: ignore[misc]
+Method = enum.StrEnum("Method", METHODS)  # type: ignore[misc]
+
+
+def _ids(text: str) -> Chosen:
+    if text.startswith("@"):
+        with open_text(path := Path(text[1:])) as file:
+            if len(text := file.read(_LONGEST_LIST + 1)) > _LONGEST_LIST:
+                raise InputError(f"{path} is longer than the {_LONGEST_LIST:,} characters that a list of ids may be")
+    if text.strip().lower() == "all":
+        return "all"
+    chosen: list[int | range] = []
+    for word in re.findall(r"[^\s,;]+", re.sub(r"[ \t]*-[ \t]*", "-", re.sub("#.*", "", text))):
+        if not (match := re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)):
+            raise InputError(f"{word!r:.40} is no id or range of ids; write such as 1,4,10-20, or all, or @FILE")
+        chosen.append(range(int(match[1]), int(match[2]) + 1) if match[2] else int(match[1]))
+    return chosen
+
+
+@cli.command
+def bundle(
+    options: cli.Options,
+    model: Annotated[Path, typer.Argument(metavar="INPUT", help="A BAL file, or a COLMAP model's folder.")],
+    loss: Annotated[Loss, typer.Option(case_sensitive=False)] = Loss("l2"),  # noqa: B008
+    loss_scale: Annotated[float, typer.Option(metavar="PIXELS", help="Where the loss sets in.")] = Settings.loss_scale,
+    fix_cameras: Annotated[str, typer.Option(metavar="IDS", help="Hold these images' poses: 1,4-9, all, @FILE.")] = "",
+    fix_intrinsics: Annotated[str, typer.Option(metavar="IDS", help="Hold these cameras' intrinsics.")] = "",
+    fix_points: Annotated[str, typer.Option(metavar="IDS", help="Hold these points, as ground control.")] = "",
+    fix_rigs: Annotated[bool, typer.Option("--fix-rigs", help="Hold the cameras' poses within rigs.")] = False,
+    refine_principal_point: Annotated[bool, typer.Option("--refine-principal-point")] = False,
+    method: Annotated[Method, typer.Option(case_sensitive=False, help="For the cameras' system.")] = Method("auto"),  # noqa: B008
+    tolerance: Annotated[float, typer.Option(help="Stop at this relative change in cost.")] = Settings.tolerance,
+    max_iterations: int = Settings.max_iterations,
+) -> None:
+    """Adjust the cameras and points of a reconstruction by Levenberg-Marquardt.
+
+    Example: mpiexec -n 4 hpcpar bundle sparse/0 --out adjusted
+    """
+    settings = Settings(
+        loss=str(loss),
+        loss_scale=loss_scale,
+        fix_cameras=_ids(fix_cameras),
+        fix_intrinsics=_ids(fix_intrinsics),
+        fix_points=_ids(fix_points),
+        fix_rigs=fix_rigs,
+        refine_principal_point=refine_principal_point,
+        method=str(method),
+        tolerance=tolerance,
+        max_iterations=max_iterations,
+    )
+    summary = adjust_model(model, options.out, settings, world=options.world, quiet=False, **options.run)
+    options.world.print(f"the RMS residual is {summary['rms_pixels']:.4g} pixels; see {options.out / 'overview.png'}")

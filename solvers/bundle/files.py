@@ -1,0 +1,52 @@
+"""Bundle adjustment of a BAL file or a COLMAP model."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import hpcpar as hp
+from hpcpar.io import bal, clock, colmap
+from hpcpar.io.durations import Duration
+from hpcpar.io.together import together
+from hpcpar.solvers.bundle import arrays, reconstruction
+from hpcpar.solvers.bundle.problem import Settings
+from hpcpar.solvers.bundle.solve import Solution, solve
+
+
+def adjust_model(
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    settings: Settings | None = None,
+    *,
+    world: hp.World | None = None,
+    quiet: bool = True,
+    overwrite: bool = False,
+    checkpoint_every: int | Duration | None = "10min",
+    max_wall: Duration | None = None,
+) -> dict[str, Any]:
+    """What `hpcpar bundle` does: adjust a model, or resume; write it into `out`; return the summary. Collective."""
+    world, source, folder = world or hp.init(), Path(path), Path(out)
+    with clock.span("file", "read the model"):
+        with together(world.comm, f"read {source}"):
+            found = colmap.find(source)
+            target = folder / ("sparse" if found else "problem.txt")
+            if target.exists() and (found or source).exists() and target.samefile(found or source):
+                raise hp.InputError(f"the result would replace the input, {target}; choose another folder for it")
+        if found:
+            model = colmap.read(world.comm, found)
+            problem = reconstruction.problem_of(world, model)
+        else:
+            share = bal.read(world.comm, source)
+            problem = arrays.problem_of(world, *share)
+
+    def write(solution: Solution) -> None:
+        if found:
+            colmap.write(world.comm, target, reconstruction.adjusted(model, problem, solution))
+        else:
+            cameras = arrays.camera_rows(share.cameras, problem.cameras, solution.cameras)
+            bal.write(world.comm, target, share._replace(cameras=cameras, points=solution.points))
+
+    options = {"overwrite": overwrite, "checkpoint_every": checkpoint_every, "max_wall": max_wall}
+    return solve(world, problem, settings or Settings(), folder, write, quiet=quiet, **options).summary

@@ -1,0 +1,47 @@
+"""`overview.png`: convergence, residuals and the scene."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcpar.io.together import replacing
+from hpcpar.solvers.bundle.cameras import Values
+from hpcpar.solvers.bundle.report import EDGES, Report
+
+
+def draw(path: Path, history: list[dict[str, Any]], before: Any, report: Report, centers: Values) -> None:
+    """`before` is the histogram of residuals at the start. On one rank."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    axes = figure.subplot_mosaic([["cost", "scene"], ["residuals", "scene"]], width_ratios=[2, 3])
+    axes["cost"].plot([max(row["cost"], 1e-30) for row in history], ".-")
+    axes["cost"].set(xlabel="iteration", ylabel="cost", yscale="log", title=f"cost: {history[-1]['cost']:.7g}")
+    axes["cost"].locator_params(axis="x", integer=True)
+    axes["residuals"].stairs(before, EDGES, fill=True, color="0.8", label="before")
+    axes["residuals"].stairs(report.histogram, EDGES, linewidth=1.5, label="after")
+    title = f"RMS residual: {report.keys['rms_pixels']:.3g} pixels"
+    axes["residuals"].set(xlabel="residual (pixels)", ylabel="observations", xscale="log", title=title)
+    axes["residuals"].legend(frameon=False)
+    _scene(axes["scene"], report.sample, centers)
+    axes["scene"].set_title(f"{report.keys['images']:,} images, {report.keys['points']:,} points")
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=110)
+
+
+def _scene(axes: Any, points: Values, centers: Values) -> None:
+    """The plane in which the cameras and the points spread most, without the farthest points."""
+    middle = np.median(points, axis=0)
+    distances = np.linalg.norm(points - middle, axis=1)
+    points, centers = points[distances <= np.quantile(distances, 0.97)] - middle, centers - middle
+    spread = points.T @ points / len(points) + centers.T @ centers / len(centers)
+    directions = np.linalg.eigh(spread)[1][:, ::-1]
+    (x, y, height), (cx, cy, _) = (points @ directions).T, (centers @ directions).T
+    axes.scatter(x, y, float(np.clip(2e4 / len(x), 1, 12)), height, linewidths=0, cmap="viridis")
+    axes.scatter(cx, cy, float(np.clip(4e3 / len(cx), 1, 40)), "tab:red", marker="^", linewidths=0, label="cameras")
+    axes.set_aspect("equal", "datalim")
+    axes.set(xlabel="first principal axis", ylabel="second principal axis")
+    axes.legend(frameon=False, loc="upper right")

@@ -1,0 +1,114 @@
+"""A problem as the solver takes it, whatever its source, and the user's choices."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Flags, Indices, Unknowns, Values
+from hpcpar.solvers.bundle.projection import CX, CY, LOSSES
+
+METHODS = ("auto", "dense", "sparse", "matrix-free")
+Chosen = Collection[int | range] | Literal["all"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `hpcpar bundle`; docs/bundle.md describes them. What is fixed is given by ids, ranges or "all"."""
+
+    loss: str = "l2"
+    loss_scale: float = 1.0
+    fix_cameras: Chosen = ()
+    fix_intrinsics: Chosen = ()
+    fix_points: Chosen = ()
+    fix_rigs: bool = False
+    refine_principal_point: bool = False
+    method: str = "auto"
+    tolerance: float = 1e-7
+    max_iterations: int = 200
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (("loss", self.loss, LOSSES), ("method", self.method, METHODS)):
+            if value not in choices:
+                raise hp.InputError(f"the {name} must be one of {', '.join(choices)}, not {value!r}")
+        if not 1e-100 < self.loss_scale < 1e100:
+            raise hp.InputError(f"the loss scale must be a positive number of pixels, not {self.loss_scale}")
+        if not (0 <= self.tolerance < math.inf and self.max_iterations >= 0):
+            raise hp.InputError("the tolerance and the most iterations must be finite, and not negative")
+
+
+class Problem(NamedTuple):
+    """All cameras, and this rank's share of the points and of the observations. Points count on from rank to rank."""
+
+    cameras: Cameras
+    models: Sequence[str]
+    image_ids: Indices
+    lens_ids: Indices
+    points: Values
+    point_ids: Indices
+    image: Any
+    """For each observation; as is `point`, its point's number."""
+    point: Any
+    pixel: Values
+
+    def unknowns(self, world: hp.World, settings: Settings) -> tuple[Unknowns, Flags]:
+        """What moves among the cameras, and which of this rank's points are held. Collective."""
+        cameras, alone = self.cameras, world.split(world.rank)
+        held = _chosen(alone, settings.fix_cameras, self.image_ids, "camera")
+        frames = ~np.isin(np.arange(len(cameras.frames)), cameras.frame_of[held])
+        sensors = ~np.isin(np.arange(len(cameras.sensors)), cameras.sensor_of[held]) & (not settings.fix_rigs)
+        lenses, models = np.zeros((len(self.models), 8), bool), np.array(self.models)
+        for model in set(self.models):
+            lenses[np.ix_(models == model, MODELS[model][1])] = True
+        lenses[:, [CX, CY]] = settings.refine_principal_point
+        lenses[_chosen(alone, settings.fix_intrinsics, self.lens_ids, "intrinsics")] = False
+        return Unknowns(cameras, frames, sensors, lenses), _chosen(world, settings.fix_points, self.point_ids, "point")
+
+    def fingerprint(self, world: hp.World, unknowns: Unknowns, held: Flags) -> str:
+        """Tells this problem, and what is free in it, from another, however they are shared out. Collective."""
+        rows = sum(world.comm.allgather(len(held))[: world.rank]) + np.arange(len(held))
+        shared = _digest(rows, held, *self.points.T) + _digest(self.image, self.point, *self.pixel.T)
+        cameras = self.cameras  # their rotations have been through sines, whose last bit depends on the machine
+        parts = cameras.lenses, cameras.frames[:, :, 3], cameras.sensors[:, :, 3], cameras.lens_of, unknowns.free
+        flat = np.concatenate([part.ravel() for part in parts])
+        return f"{(world.sum(shared) + _digest(np.arange(len(flat)), flat)) % 2**64:016x}"
+
+
+def _digest(*columns: Any) -> int:
+    """The sum of a hash of each row."""
+    mixed = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        mixed += column.astype(np.float64).view(np.uint64)
+        mixed ^= mixed >> np.uint64(32)
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
+    return int(mixed.sum())
+
+
+def _chosen(world: hp.World, chosen: Chosen, ids: Indices, what: str) -> Flags:
+    """Which of this rank's ids are chosen. Each id, and each range, must match something on some rank."""
+    if isinstance(chosen, str):
+        if chosen != "all":
+            raise hp.InputError(f'what is fixed is given as ids or as "all", not as {chosen!r}')
+        return np.ones(len(ids), bool)
+    flags = np.zeros(len(ids), bool)
+    if not (wanted := [chosen] if isinstance(chosen, range) else list(chosen)):
+        return flags
+    order, found = np.argsort(ids), np.zeros(len(wanted), bool)
+    ordered = ids[order]
+    for n, item in enumerate(wanted):
+        if isinstance(item, bool | np.bool_) or not isinstance(item, int | np.integer | range):
+            raise hp.InputError(f"what is fixed is given as ids, which {item!r} is not")
+        span = item if isinstance(item, range) else range(item, item + 1)
+        low, high = np.searchsorted(ordered, sorted((span[0], span[-1])) + np.array([0, 1])) if span else (0, 0)
+        matches = order[low:high][(ordered[low:high] - span.start) % span.step == 0]
+        flags[matches], found[n] = True, len(matches) > 0
+    for missing in np.flatnonzero(~world.max(found))[:1]:
+        item = wanted[missing]
+        name = f"{item.start}-{item.stop - 1}" if isinstance(item, range) else item
+        raise hp.InputError(f"cannot fix {what} {name}: the model has no such id")
+    return flags

@@ -1,0 +1,88 @@
+"""What a user should know about a solution: its residuals, and the parts of the problem that are weak."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.solvers.bundle.cameras import Values
+from hpcpar.solvers.bundle.marquardt import Solver
+from hpcpar.solvers.bundle.projection import Array
+
+EDGES = np.logspace(-3, 3, 121)
+"""Of the histogram of residuals, in pixels."""
+_SAMPLE = 50_000
+NOTES = {
+    "points_seen_once": "points are seen by one image only, and can slide along their rays",
+    "points_unseen": "points are seen by no image, and stay where they were",
+    "images_unused": "images see nothing",
+    "observations_behind": "observations are of points behind their cameras",
+    "parts": "parts share no point or frame, and each moves freely of the others",
+}
+
+
+class Report(NamedTuple):
+    """`keys` go into the summary. `errors` is the mean residual of each point of the problem's share, or -1."""
+
+    keys: dict[str, Any]
+    errors: Values
+    histogram: Array
+    sample: Values
+    """Some of all ranks' points."""
+
+
+@hp.compiled
+def _join(roots: Array, a: Array, b: Array) -> None:
+    """Merge the sets of each a[n] and b[n], and leave each member with the least of its set."""
+    for n in range(len(a)):
+        i, j = a[n], b[n]
+        while roots[i] != i:
+            i = roots[i]
+        while roots[j] != j:
+            j = roots[j]
+        roots[a[n]] = roots[b[n]] = roots[i] = roots[j] = min(i, j)
+    for i in range(len(roots)):
+        roots[i] = roots[roots[i]]
+
+
+def _parts(solver: Solver, used: Array) -> int:
+    world, tracks, frame_of = solver.world, solver.part.tracks, solver.cameras.frame_of
+    frames, roots = frame_of[solver.part.images].astype(np.uint32), np.arange(len(solver.cameras.frames), dtype="u4")
+    _join(roots, frames[tracks.image], frames[tracks.image[tracks.starts[tracks.point]]])
+    for members, theirs in world.comm.allgather((frames, roots[frames])):
+        _join(roots, members, theirs)
+    return len(np.unique(roots[frame_of[used]]))
+
+
+def examine(solver: Solver) -> Report:
+    """Collective."""
+    world, part, tracks, squares = solver.world, solver.part, solver.part.tracks, solver.squares()
+    used = np.zeros(len(solver.cameras.frame_of), bool)
+    used[part.images] = True
+    used, lengths, residuals = world.max(used), np.diff(tracks.starts), np.sqrt(np.abs(squares))
+    seen, observations = lengths > 0, world.sum(len(squares))
+    keys = {
+        "images": len(used),
+        "points": part.total,
+        "observations": observations,
+        "rms_pixels": math.sqrt(world.sum(float(np.abs(squares).sum())) / observations),
+        "points_seen_once": world.sum(
+            int((tracks.image[tracks.starts[:-1][seen]] == tracks.image[tracks.starts[1:][seen] - 1]).sum())
+        ),
+        "points_unseen": world.sum(int((~seen).sum())),
+        "images_unused": int((~used).sum()),
+        "observations_behind": world.sum(int(np.signbit(squares).sum())),
+        "parts": _parts(solver, used),
+    }
+    errors = np.where(seen, np.bincount(tracks.point, residuals, len(seen)) / np.maximum(lengths, 1), -1)
+    histogram = world.sum(np.histogram(residuals.clip(EDGES[0], EDGES[-1]), EDGES)[0])
+    sample = solver.points()[seen & (part.rows % -(-part.total // _SAMPLE) == 0)]
+    return Report(keys, part.collect(errors), histogram, np.vstack(world.comm.allgather(sample)))
+
+
+def notes(keys: dict[str, Any]) -> list[str]:
+    """A line for each weakness that the problem has."""
+    return [f"note: {keys[key]:,} {text}" for key, text in NOTES.items() if keys[key] > (key == "parts")]

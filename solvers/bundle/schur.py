@@ -1,0 +1,231 @@
+"""The kernels of a Levenberg-Marquardt step, in which each point is eliminated by the Schur complement.
+
+For one point, let r be its residuals, and C and P their derivatives by the images and by the point. With the damped
+P'P = L L', put Z = P L^-T and h = Z'r. Its share of the reduced system S x = b, and its own step, are
+
+    S = C'(I - Z Z')C        b = -C'(r - Z h)        step = -L^-T (h + Z'C x)
+
+No Jacobian is stored: computing one again is as quick as fetching it, and takes no memory. Each kernel writes only its
+own point's or image's results, so threads need no atomics, and do not change a bit.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.solvers.bundle.projection import WIDEST, Array, Loss, Vector, linearize, residual, rho
+
+# A point's factor: the lower triangle of L^-1 by rows, h, and the damping that was added to P'P.
+H, DAMPING, FACTOR = 6, 9, 12
+
+Width = tuple[int, ...]
+"""As long as an image has unknowns. A tuple's length is known to the compiler, which unrolls the loops over it."""
+
+
+class Tracks(NamedTuple):
+    """A rank's observations, sorted by point and then by image."""
+
+    starts: Array
+    """Where each point's begin."""
+    image: Array
+    point: Array
+    pixel: Array
+    by_image: Array
+    image_starts: Array
+    """Where each image's begin in `by_image`."""
+
+
+class Scene(NamedTuple):
+    """Where a step starts from."""
+
+    images: Array
+    """The table that `projection` describes."""
+    points: Array
+    loss: Loss
+
+
+def _point(p: int, scene: Scene) -> Vector:
+    return scene.points[p, 0], scene.points[p, 1], scene.points[p, 2]
+
+
+def _dot(a: Vector, b: Vector) -> float:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+def _part(factor: Array, first: int) -> Vector:
+    return factor[first], factor[first + 1], factor[first + 2]
+
+
+def _whiten(f: Array, g: Vector) -> Vector:
+    """L^-1 g."""
+    return f[0] * g[0], f[1] * g[0] + f[2] * g[1], f[3] * g[0] + f[4] * g[1] + f[5] * g[2]
+
+
+def _plus(total: Vector, a: float, g: Vector, b: float, h: Vector) -> Vector:
+    return total[0] + (a * g[0] + b * h[0]), total[1] + (a * g[1] + b * h[1]), total[2] + (a * g[2] + b * h[2])
+
+
+def _observe(
+    c: Array, n: int, point: Vector, tracks: Tracks, scene: Scene, width: Width
+) -> tuple[float, float, Vector, Vector]:
+    return linearize(c, len(width), scene.images[tracks.image[n]], point, tracks.pixel[n], scene.loss)
+
+
+def _times(c: Array, x: Array, width: Width) -> tuple[float, float]:
+    first = second = 0.0
+    for k in range(len(width)):
+        first, second = hp.fma(c[0, k], x[k], first), hp.fma(c[1, k], x[k], second)
+    return first, second
+
+
+@hp.kernel
+def measure(p: int, costs: Array, squares: Array, tracks: Tracks, scene: Scene) -> None:
+    """Each point's cost. If `squares` is not empty, also each squared residual: negative, if behind its camera."""
+    point, total = _point(p, scene), 0.0
+    for n in range(tracks.starts[p], tracks.starts[p + 1]):
+        square, depth = residual(scene.images[tracks.image[n]], point, tracks.pixel[n])
+        total += rho(square, scene.loss)
+        if len(squares):
+            squares[n] = square if depth > 0 else -square
+    costs[p] = 0.5 * total
+
+
+@hp.kernel
+def eliminate(p: int, factors: Array, held: Array, tracks: Tracks, scene: Scene, damping: float) -> None:
+    """Each point's factor. That of a point that is held, or that nothing sees, is zero."""
+    c, point, f = hp.local_array((2, WIDEST), np.float64), _point(p, scene), factors[p]
+    g = v0 = v1 = v2 = (0.0, 0.0, 0.0)
+    for n in range(tracks.starts[p], tracks.starts[p + 1]):
+        r0, r1, a, b = _observe(c, n, point, tracks, scene, (0,))
+        g, v0 = _plus(g, r0, a, r1, b), _plus(v0, a[0], a, b[0], b)
+        v1, v2 = _plus(v1, a[1], a, b[1], b), _plus(v2, a[2], a, b[2], b)
+    least = 1e-6 * (v0[0] + v1[1] + v2[2])  # a ray along an axis leaves nothing there to scale the damping by
+    if held[p] or not least > 1e-290:
+        for k in range(FACTOR):
+            f[k] = 0.0
+        return
+    d0, d1, d2 = damping * max(v0[0], least), damping * max(v1[1], least), damping * max(v2[2], least)
+    i0 = 1.0 / math.sqrt(v0[0] + d0)
+    l10, l20 = v0[1] * i0, v0[2] * i0
+    i1 = 1.0 / math.sqrt(v1[1] + d1 - l10 * l10)
+    l21 = (v1[2] - l20 * l10) * i1
+    i2 = 1.0 / math.sqrt(v2[2] + d2 - l20 * l20 - l21 * l21)
+    f[0], f[1], f[2] = i0, -l10 * i0 * i1, i1
+    f[3], f[4], f[5] = (l21 * l10 * i1 - l20) * i0 * i2, -l21 * i1 * i2, i2
+    f[H], f[H + 1], f[H + 2] = _whiten(f, g)
+    f[DAMPING], f[DAMPING + 1], f[DAMPING + 2] = d0, d1, d2
+
+
+def _add_product(block: Array, left: Array, m: tuple[float, float, float, float], right: Array, width: Width) -> None:
+    """block += left' m right, for a 2 x 2 matrix m."""
+    for row in range(len(width)):
+        first = hp.fma(left[0, row], m[0], left[1, row] * m[2])
+        second = hp.fma(left[0, row], m[1], left[1, row] * m[3])
+        for k in range(len(width)):
+            block[row, k] = hp.fma(first, right[0, k], hp.fma(second, right[1, k], block[row, k]))
+
+
+def _find(columns: Array, low: int, count: int, column: int) -> int:
+    while count > 1:
+        half = count >> 1
+        low += half if columns[low + half] <= column else 0
+        count -= half
+    return low
+
+
+@hp.kernel
+def reduce(
+    i: int,
+    blocks: Array,
+    b: Array,
+    added: Array,
+    starts: Array,
+    columns: Array,
+    factors: Array,
+    tracks: Tracks,
+    scene: Scene,
+    damping: float,
+    width: Width,
+) -> None:
+    """An image's row of b and of the upper triangle of S, and the damping `added` to its diagonal.
+
+    A row whose pattern has only the diagonal block gets only that.
+    """
+    mine, theirs = hp.local_array((2, WIDEST), np.float64), hp.local_array((2, WIDEST), np.float64)
+    first, count = starts[i], starts[i + 1] - starts[i]
+    for row in range(len(width)):
+        b[i, row] = added[i, row] = 0.0
+    for block in range(first, first + count):
+        for row in range(len(width)):
+            for k in range(len(width)):
+                blocks[block, row, k] = 0.0
+    for at in range(tracks.image_starts[i], tracks.image_starts[i + 1]):
+        n: Array = np.int64(tracks.by_image[at])
+        p = tracks.point[n]
+        point, f = _point(p, scene), factors[p]
+        r0, r1, g0, g1 = _observe(mine, n, point, tracks, scene, width)
+        z0, z1 = _whiten(f, g0), _whiten(f, g1)
+        r0, r1, across = r0 - _dot(z0, _part(f, H)), r1 - _dot(z1, _part(f, H)), -_dot(z0, z1)
+        for k in range(len(width)):
+            b[i, k] -= mine[0, k] * r0 + mine[1, k] * r1
+            added[i, k] += mine[0, k] * mine[0, k] + mine[1, k] * mine[1, k]
+        _add_product(blocks[first], mine, (1.0 - _dot(z0, z0), across, across, 1.0 - _dot(z1, z1)), mine, width)
+
+        other, end = n, tracks.starts[p + 1]
+        while other > tracks.starts[p] and tracks.image[other - 1] == i:  # an image can see a point twice
+            other -= 1
+        while other < end and (count > 1 or tracks.image[other] == i):
+            if other != n:
+                _, _, g0, g1 = _observe(theirs, other, point, tracks, scene, width)
+                y0, y1 = _whiten(f, g0), _whiten(f, g1)
+                m = -_dot(z0, y0), -_dot(z0, y1), -_dot(z1, y0), -_dot(z1, y1)
+                _add_product(blocks[_find(columns, first, count, tracks.image[other])], mine, m, theirs, width)
+            other += 1
+    for k in range(len(width)):
+        added[i, k] *= damping
+        blocks[first, k, k] += added[i, k]
+
+
+@hp.kernel
+def to_points(p: int, y: Array, x: Array, factors: Array, tracks: Tracks, scene: Scene, width: Width) -> None:
+    """y = Z'C x."""
+    c, point, total = hp.local_array((2, WIDEST), np.float64), _point(p, scene), (0.0, 0.0, 0.0)
+    for n in range(tracks.starts[p], tracks.starts[p + 1]):
+        _, _, g0, g1 = _observe(c, n, point, tracks, scene, width)
+        first, second = _times(c, x[tracks.image[n]], width)
+        total = _plus(total, first, g0, second, g1)
+    y[p, 0], y[p, 1], y[p, 2] = _whiten(factors[p], total)
+
+
+@hp.kernel
+def to_images(
+    i: int, out: Array, y: Array, x: Array, added: Array, factors: Array, tracks: Tracks, scene: Scene, width: Width
+) -> None:
+    """S x without S, as C'(C x - Z y) and the damping."""
+    c = hp.local_array((2, WIDEST), np.float64)
+    for k in range(len(width)):
+        out[i, k] = added[i, k] * x[i, k]
+    for at in range(tracks.image_starts[i], tracks.image_starts[i + 1]):
+        n = tracks.by_image[at]
+        p = tracks.point[n]
+        _, _, g0, g1 = _observe(c, n, _point(p, scene), tracks, scene, width)
+        first, second = _times(c, x[i], width)
+        first -= _dot(_whiten(factors[p], g0), _part(y[p], 0))
+        second -= _dot(_whiten(factors[p], g1), _part(y[p], 0))
+        for k in range(len(width)):
+            out[i, k] += c[0, k] * first + c[1, k] * second
+
+
+@hp.kernel
+def move(p: int, moved: Array, gains: Array, points: Array, y: Array, factors: Array) -> None:
+    """Each point after its step, and its own part of the fall in cost that the linear model predicts."""
+    f = factors[p]
+    h = _part(f, H)
+    a, b, c = h[0] + y[p, 0], h[1] + y[p, 1], h[2] + y[p, 2]
+    dx, dy, dz = f[0] * a + f[1] * b + f[3] * c, f[2] * b + f[4] * c, f[5] * c
+    moved[p, 0], moved[p, 1], moved[p, 2] = points[p, 0] - dx, points[p, 1] - dy, points[p, 2] - dz
+    gains[p] = 0.5 * (_dot(h, h) + _dot(_part(f, DAMPING), (dx * dx, dy * dy, dz * dz)))
