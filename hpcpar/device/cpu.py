@@ -23,7 +23,7 @@ _CELLS_PER_THREAD = 1 << 13
 """Less work than this does not pay for waking a thread."""
 _RUNS_PER_THREAD = 16
 """Items differ in cost, so threads take runs of them in turns."""
-_CELLS_PER_PLANE = 1 << 16
+_CELLS_PER_PLANE = 1 << 15
 """A 3D block is swept in columns of this cross-section, so that a stencil's planes stay in the cache."""
 
 

@@ -127,6 +127,8 @@ def _row_loop(cell: Any, variant: Variant, *, independent: bool) -> Any:
             def constant(n: int) -> Any:
                 return context.get_constant(numba.intp, n)
 
+            # LLVM would keep to half of AVX-512's width on Intel's CPUs. llvmlite's `add` knows no such attribute.
+            set.add(builder.function.attributes, '"prefer-vector-width"="512"')
             run_cell = context.get_function(cell_type, cell_signature)
             with cgutils.for_range(builder, values[2], start=values[1]) as loop:
                 indices = [*cgutils.unpack_tuple(builder, values[0], len(outer)), loop.index]

@@ -12,10 +12,13 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
+from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from hpcpar.device.base import RING_WIDTH, Ring
+
+_LINE = 64
 
 
 class RingType(types.Type):  # type: ignore[misc]
@@ -41,8 +44,8 @@ class _Model(models.PointerModel):  # type: ignore[misc]
 
 
 def size(ring: Ring) -> int:
-    """The number of elements that a ring needs."""
-    return ring.rows * max(ring.components, 1) * RING_WIDTH
+    """The number of elements that a ring needs, to begin at a cache line."""
+    return ring.rows * max(ring.components, 1) * RING_WIDTH + _LINE
 
 
 def opener(ring: Ring) -> Any:
@@ -50,7 +53,9 @@ def opener(ring: Ring) -> Any:
 
     def open_ring(_: Any, memory: Any, column: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.gep(context.make_array(memory)(context, builder, args[0]).data, [builder.neg(args[1])])
+            data = context.make_array(memory)(context, builder, args[0]).data
+            gap = builder.and_(builder.neg(builder.ptrtoint(data, args[1].type)), args[1].type(_LINE - 1))
+            return builder.gep(cgutils.pointer_add(builder, data, gap), [builder.neg(args[1])])
 
         return RingType(ring)(memory, types.intp), emit
 
