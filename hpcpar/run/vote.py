@@ -14,8 +14,8 @@ from hpcpar.comm.world import World
 from hpcpar.run import signals
 from hpcpar.run.writer import Writer
 
-_LONG_STEP = 0.02
-"""After steps longer than this, the vote is counted at once."""
+_PERIOD, _MOST_STEPS = 0.02, 8
+"""Votes are this many seconds apart, or this many steps if that is sooner. After a longer step one is counted at once."""
 
 _abandoned: list[Any] = []
 """MPI cannot cancel a reduction, so its request keeps the buffers alive until it completes."""
@@ -28,7 +28,8 @@ class Outcome(NamedTuple):
     write_failed: int
     out_of_time: int
     checkpoint_due: int
-    count_at_once: int
+    stride: int
+    """The steps until the next vote; 0 to count each at once."""
 
 
 def deadline(max_wall: float | None) -> float:
@@ -48,47 +49,51 @@ class Vote:
         self._mine, self._all = (array.array("q", [0] * len(Outcome._fields)) for _ in range(2))
         self._request: Any = None
         self._max = library.mpi().MAX
-        self._at_once = True
+        self._stride, self._steps = 0, 0
         self._checkpointed = time.monotonic()
         self._stepped: float | None = None  # the first step is not timed: it compiles
         self._step = 0.0
 
     def after_step(self) -> Outcome | None:
         """The outcome of this step's vote or the last one's, if it asks for anything. Collective."""
+        self._steps += 1
         outcome = self._count()
-        if outcome is None:
+        if outcome is None and self._steps >= self._stride:
             self._cast()
-            if self._at_once:
+            if not self._stride:
                 outcome = self._count()
         return outcome
 
     def _cast(self) -> None:
-        late = due = slow = False
+        late, due, stride = False, False, 0
         if self._world.rank == 0:
             now = time.monotonic()
-            self._step = max(0.99 * self._step, now - (self._stepped or now))
-            slow, self._stepped = self._stepped is None or self._step > _LONG_STEP, now
-            due = now - self._checkpointed >= self._interval
-            # Two more steps may pass, and a write under way must end before the last one starts.
-            left, write = self._deadline - time.time() - 2 * self._step, self._writer.seconds
+            if self._stepped is not None:
+                self._step = max(0.99 * self._step, (now - self._stepped) / self._steps, 1e-9)
+                stride = min(int(_PERIOD / self._step), _MOST_STEPS)
+            self._stepped, due = now, now - self._checkpointed >= self._interval
+            # More steps pass before the next count, and a write under way must end before the last one starts.
+            left, write = self._deadline - time.time() - (stride + 2) * self._step, self._writer.seconds
             if write is None and 3 * self._writer.guess >= left > 0:  # time a write rather than stop on a guess
                 due = not self._writer.is_busy
             else:
                 late = 3 * (write or 0) >= left
-        mine = self._mine
-        mine[0], mine[1], mine[2], mine[3], mine[4] = signals.received, self._writer.has_failed, late, due, slow
+        mine, self._steps = self._mine, 0
+        mine[0], mine[1], mine[2], mine[3], mine[4] = signals.received, self._writer.has_failed, late, due, stride
         self._request = self._world._channel.Iallreduce(mine, self._all, self._max)
 
     def _count(self) -> Outcome | None:
         if self._request is None:
             return None
         self._world.comm.collectively("End of step", self._request.Wait)
-        self._request, self._at_once = None, bool(self._all[-1])
+        self._request, self._stride = None, self._all[-1]
         return Outcome(*self._all) if any(self._all[:-1]) else None
 
     def checkpointed(self) -> None:
         """Start the next interval."""
-        self._checkpointed = self._stepped = time.monotonic()
+        self._checkpointed = time.monotonic()
+        if self._stepped is not None:  # the write was no step
+            self._stepped = self._checkpointed - self._steps * self._step
 
     def leave(self) -> None:
         """Count the vote under way, outside a step. Collective."""
