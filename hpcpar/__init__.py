@@ -21,20 +21,26 @@ if TYPE_CHECKING:
     from hpcpar.grid.grid import Grid
     from hpcpar.grid.krylov import cg
     from hpcpar.grid.storage import save
+    from hpcpar.io.box import Box
+    from hpcpar.io.shard import Shard
+    from hpcpar.particles.particles import Particles
+    from hpcpar.particles.tree import Tree
     from hpcpar.run.profile import profile
     from hpcpar.run.run import Run, Stopped
-    from hpcpar.run.state import Shard
 
 __version__ = "0.1.0"
 __all__ = [
+    "Box",
     "Exchange",
     "Field",
     "Grid",
     "InputError",
+    "Particles",
     "Run",
     "RunError",
     "Shard",
     "Stopped",
+    "Tree",
     "World",
     "atomic_add",
     "cg",
@@ -50,12 +56,15 @@ __all__ = [
 _STARTED = time.time()
 
 _HOMES = {
+    "Box": "io.box",
     "Exchange": "comm.exchange",
     "Field": "grid.field",
     "Grid": "grid.grid",
+    "Particles": "particles.particles",
     "Run": "run.run",
-    "Shard": "run.state",
+    "Shard": "io.shard",
     "Stopped": "run.run",
+    "Tree": "particles.tree",
     "World": "comm.world",
     "cg": "grid.krylov",
     "compiled": "device.kernel",

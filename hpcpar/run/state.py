@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,18 +13,11 @@ from hpcpar.grid.field import Field
 from hpcpar.grid.storage import block_of
 from hpcpar.io.errors import InputError
 from hpcpar.io.hdf5 import Block
+from hpcpar.io.shard import Shard
 from hpcpar.run import checksum, values
 
 if TYPE_CHECKING:
     from hpcpar.run.checkpoint import Checkpoint
-
-
-class Shard(NamedTuple):
-    """This rank's box of a global array of `shape`, from the index `start`. The ranks' boxes cover it exactly once."""
-
-    values: Any
-    start: Sequence[int]
-    shape: Sequence[int]
 
 
 def _is_array(world: World, item: Any) -> bool:

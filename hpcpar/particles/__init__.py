@@ -1,0 +1,1 @@
+"""Points that are divided among ranks, and the search for their neighbors."""

@@ -1,0 +1,113 @@
+"""The kernels that build and search a `Tree`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcpar.device.base import Array
+from hpcpar.device.kernel import kernel
+from hpcpar.device.primitives import atomic_add, local_array
+
+CHILD, START, STOP = range(3)
+DEEPEST = 96
+COUNT, LIST, MARK = range(3)
+_CELLS = 2.0**21 - 1
+
+
+class Nodes(NamedTuple):
+    """A tree, and the corners of its items in its own order."""
+
+    links: Array
+    bounds: Array
+    lower: Array
+    upper: Array
+    order: Array
+
+
+def _spread(x: int) -> int:
+    """21 bits, with two zeros put above each."""
+    x = (x | x << 32) & 0x1F00000000FFFF
+    x = (x | x << 16) & 0x1F0000FF0000FF
+    x = (x | x << 8) & 0x100F00F00F00F00F
+    x = (x | x << 4) & 0x10C30C30C30C30C3
+    return (x | x << 2) & 0x1249249249249249
+
+
+@kernel
+def encode(i: int, keys: Array, positions: Array, groups: Array, bounds: Array) -> None:
+    """A position's place along Morton's curve, through the cube around its group's bounds."""
+    g, side, key = groups[i], 1e-300, 0
+    for k in range(3):
+        side = max(side, bounds[g, 1, k] - bounds[g, 0, k])
+    for k in range(3):
+        key = key << 1 | _spread(int((positions[i, k] - bounds[g, 0, k]) / side * _CELLS))
+    keys[i] = key
+
+
+@kernel
+def split(i: int, middles: Array, starts: Array, stops: Array, keys: Array) -> None:
+    """Where the highest bit that varies within a run of sorted keys turns to 1; the middle, if none does."""
+    low, high = starts[i], stops[i] - 1
+    differing = keys[low] ^ keys[high]
+    while differing and high - low > 1:
+        middle = (low + high) >> 1
+        if (keys[middle] ^ keys[low]) > (keys[middle] ^ keys[stops[i] - 1]):
+            high = middle
+        else:
+            low = middle
+    middles[i] = high if differing else (low + high + 1) >> 1
+
+
+@kernel
+def enclose(i: int, bounds: Array, first: int, links: Array, lower: Array, upper: Array) -> None:
+    """The least and greatest of each column over a leaf's items, or over another node's two children."""
+    node = first + i
+    child = links[node, CHILD]
+    for k in range(lower.shape[1]):
+        least, greatest = np.inf, -np.inf
+        if child:
+            least = min(bounds[child, 0, k], bounds[child + 1, 0, k])
+            greatest = max(bounds[child, 1, k], bounds[child + 1, 1, k])
+        else:
+            for item in range(links[node, START], links[node, STOP]):
+                least, greatest = min(least, lower[item, k]), max(greatest, upper[item, k])
+        bounds[node, 0, k], bounds[node, 1, k] = least, greatest
+
+
+def _gap(x: float, low: float, high: float) -> float:
+    return max(low - x, x - high, 0.0) ** 2
+
+
+@kernel
+def search(i: int, action: int, found: Array, places: Array, centers: Array, radii: Array, tree: Nodes) -> None:
+    """Find the items within a ball.
+
+    COUNT puts their number in `found[i]`, but stops above `places[0]`. LIST writes them to `found` from `places[i]`
+    on, and MARK makes `found` positive for each.
+    """
+    x, y, z, square = centers[i, 0], centers[i, 1], centers[i, 2], radii[i] ** 2
+    links, bounds, lower, upper, order = tree
+    stack = local_array(DEEPEST, np.int64)
+    stack[0], depth, count = 0, 1, 0
+    while depth and not (action == COUNT and count > places[0]):
+        depth -= 1
+        node = stack[depth]
+        gap = _gap(x, bounds[node, 0, 0], bounds[node, 1, 0]) + _gap(y, bounds[node, 0, 1], bounds[node, 1, 1])
+        if gap + _gap(z, bounds[node, 0, 2], bounds[node, 1, 2]) > square:
+            continue
+        if links[node, CHILD]:
+            stack[depth], stack[depth + 1] = links[node, CHILD], links[node, CHILD] + 1
+            depth += 2
+            continue
+        for j in range(links[node, START], links[node, STOP]):
+            gap = _gap(x, lower[j, 0], upper[j, 0]) + _gap(y, lower[j, 1], upper[j, 1])
+            if gap + _gap(z, lower[j, 2], upper[j, 2]) <= square:
+                if action == LIST:
+                    found[places[i] + count] = order[j]
+                elif action == MARK and not found[order[j]]:
+                    atomic_add(found, order[j], 1)
+                count += 1
+    if action == COUNT:
+        found[i] = count

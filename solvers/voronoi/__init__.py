@@ -1,0 +1,6 @@
+"""Voronoi and radical cells of points in three dimensions."""
+
+from hpcpar.solvers.voronoi.cells import Cells
+from hpcpar.solvers.voronoi.tessellation import tessellate
+
+__all__ = ["Cells", "tessellate"]

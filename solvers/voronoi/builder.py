@@ -1,0 +1,101 @@
+"""Build many cells: in batches on the device, and what it leaves over on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hpcpar as hp
+from hpcpar.solvers.voronoi import records
+from hpcpar.solvers.voronoi.kernels import build_cell, finish_cells
+from hpcpar.solvers.voronoi.layout import CROWDED, DONE, FACES, FULL, TWIN, Forest, Output, Sites, Space
+from hpcpar.solvers.voronoi.records import Records
+
+_CELLS_PER_THREAD, _CELLS_PER_GPU = 1 << 15, 1 << 19
+_WORDS, _WORDS_WITH_POLYGONS = 44, 260
+"""A cell's share of a batch's output; random points need 36 and 215."""
+_COST = 8000
+_FIRST_ROOM = 512
+_PAIRS = np.zeros((0, 2), np.int64)
+
+
+class Built(NamedTuple):
+    """What became of some sites."""
+
+    proven: list[Records]
+    unproven: list[Records]
+    """The cells that other ranks may yet cut."""
+    asks: NDArray[np.int64]
+    """For those, pairs of the site's index and such a rank."""
+    twins: NDArray[np.int64]
+    """Pairs of rows at the same place, which have no cell."""
+    on_host: int
+
+
+def _on(xp: Any, arrays: Any) -> Any:
+    return arrays._make(xp.asarray(a) if isinstance(a, np.ndarray) else a for a in arrays)
+
+
+def _output(xp: Any, cells: int, ranks: int, words: Any) -> Output:
+    status, starts, cursor = xp.zeros(cells, np.int8), xp.zeros(cells, np.int64), xp.zeros(1, np.int64)
+    counts, asks = xp.zeros((cells, 3), np.int32), xp.zeros((cells, -(-ranks // 8)), np.uint8)
+    return Output(status, starts, counts, asks, cursor, words, words.view(np.float64))
+
+
+class Builder:
+    """Builds cells in one space. Nothing here is collective."""
+
+    def __init__(self, world: hp.World, space: Space) -> None:
+        self._world, self._space = world, space
+        self._words = _WORDS_WITH_POLYGONS if space.polygons else _WORDS
+        self._batch = _CELLS_PER_GPU if world.device == "gpu" else _CELLS_PER_THREAD * min(world.threads, 16)
+
+    def build(self, forest: Forest, sites: Sites, report: Callable[[int], None] = lambda done: None) -> Built:
+        """The cells of the sites among the forest's points. `report` is told how many are done."""
+        world, xp, count = self._world, self._world.xp, len(sites.rows)
+        space, trees = _on(xp, self._space), _on(xp, forest)
+        words = xp.empty(self._words * min(count, self._batch), np.int64)
+        parts = [Built([], [], _PAIRS, _PAIRS, 0)]
+        for first in range(0, count, self._batch):
+            batch = Sites(*(column[first : first + self._batch] for column in sites))
+            indices = np.arange(first, first + len(batch.rows))
+            output = _output(xp, len(indices), world.size, words)
+            world.apply(build_cell, len(indices), space, trees, _on(xp, batch), output, cost=_COST)
+            output = Output._make(map(world.to_host, (*output[:-2], words[: output.cursor[0].item()], words[:0])))
+            parts.append(_collect(output, indices, batch.rows, 0))
+            parts += self._finish(forest, sites, indices[(output.status != DONE) & (output.status != TWIN)])
+            report(first + len(indices))
+        proven, unproven, asks, twins, on_host = zip(*parts, strict=True)
+        lists = ([each for some in kind for each in some if len(each.rows)] for kind in (proven, unproven))
+        return Built(next(lists), next(lists), np.concatenate(asks), np.concatenate(twins), sum(on_host))
+
+    def _finish(self, forest: Forest, sites: Sites, indices: NDArray[np.int64]) -> list[Built]:
+        """Build cells on the host's threads, with ever more room, until all fit."""
+        parts, room, words, threads = [], _FIRST_ROOM, 2 * self._words, self._world.threads
+        while len(indices):
+            some = Sites(*(column[indices] for column in sites))
+            output = _output(np, len(indices), self._world.size, np.empty(words * len(indices), np.int64))
+            shares = [np.arange(thread, len(indices), threads) for thread in range(min(threads, len(indices)))]
+            with ThreadPoolExecutor(threads) as pool:
+                for job in [pool.submit(finish_cells, s, room, self._space, forest, some, output) for s in shares]:
+                    job.result()
+            parts.append(_collect(output, indices, some.rows, int(np.sum(output.status == DONE))))
+            room, words = room * (4 if CROWDED in output.status else 1), words * 4
+            indices = indices[(output.status == CROWDED) | (output.status == FULL)]
+        return parts
+
+
+def _collect(output: Output, indices: NDArray[np.int64], rows: NDArray[np.int64], on_host: int) -> Built:
+    done, twins = output.status == DONE, output.status == TWIN
+    asking = done & output.asks.any(axis=1) & (output.counts[:, FACES] > 0)
+    proven, unproven = (
+        records.pack(rows[kind], output.counts[kind], output.words, output.starts[kind])
+        for kind in (done & ~asking, asking)
+    )
+    cells, ranks = np.nonzero(np.unpackbits(output.asks[asking], axis=1, bitorder="little"))
+    asks = np.c_[indices[asking][cells], ranks]
+    return Built([proven], [unproven], asks, np.c_[rows[twins], output.starts[twins]], on_host)

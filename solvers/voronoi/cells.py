@@ -1,0 +1,115 @@
+"""The result, and how records become it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hpcpar as hp
+from hpcpar.solvers.voronoi import records
+from hpcpar.solvers.voronoi.layout import (
+    CENTROID,
+    CORNERS,
+    FACES,
+    HEADER,
+    IMAGE_BITS,
+    REACH,
+    VERTICES,
+    VOLUME,
+    Array,
+    periods,
+)
+from hpcpar.solvers.voronoi.records import NO_RECORDS, Records
+
+
+@dataclasses.dataclass
+class Cells:
+    """The cells of the points that this rank gave, in their order, as NumPy arrays.
+
+    The points of all ranks are numbered in rows, rank 0's first; this rank's begin at `first_row`. The faces of cell
+    `i` are `face_offsets[i]` to `face_offsets[i + 1]`, sorted by (neighbor, image).
+    """
+
+    first_row: int
+    position: NDArray[np.float64]
+    """The point, wrapped into the box."""
+    volume: NDArray[np.float64]
+    centroid: NDArray[np.float64]
+    reach: NDArray[np.float64]
+    """The distance from the point to the cell's farthest vertex."""
+    face_offsets: NDArray[np.int64]
+    neighbor: NDArray[np.int64]
+    """A row; or -1 to -6 for the walls x0, x1, y0, y1, z0, z1, and from -7 down for the extra planes."""
+    image: NDArray[np.int8]
+    """The neighbor lies at its `position + image @ box.vectors`."""
+    face_area: NDArray[np.float64]
+    vertex_offsets: NDArray[np.int64]
+    """With `polygons`, the `vertices` of cell `i` are `vertex_offsets[i]` to `vertex_offsets[i + 1]`."""
+    vertices: NDArray[np.float64]
+    corner_offsets: NDArray[np.int64]
+    """With `polygons`, the `corners` of face `f` are `corner_offsets[f]` to `corner_offsets[f + 1]`."""
+    corners: NDArray[np.int32]
+    """Indices among the cell's own vertices, counterclockwise as seen from outside."""
+    statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Over all ranks: the most `ghosts` that any held, and the `exact_cells` that were built on the host."""
+
+
+@hp.compiled
+def _unpack(cells: Any, first_corners: Array, indices: Array, starts: Array, words: Array, unit: float) -> None:
+    volume, centroid, reach, face_offsets, neighbor, image, face_area, vertex_offsets, vertices, ends, corners = cells
+    reals = words.view(np.float64)
+    for record in range(len(indices)):
+        i, at = indices[record], starts[record]
+        volume[i], reach[i] = reals[at + VOLUME] * unit**3, reals[at + REACH] * unit
+        for k in range(3):
+            centroid[i, k] = reals[at + CENTROID + k] * unit
+        first, faces, at = face_offsets[i], face_offsets[i + 1] - face_offsets[i], at + HEADER
+        for f in range(faces):
+            key = words[at + f]
+            neighbor[first + f], face_area[first + f] = key >> IMAGE_BITS, reals[at + faces + f] * unit * unit
+            for k in range(3):
+                image[first + f, k] = periods(key, k)
+        if not len(vertices):
+            continue
+        at, end = at + 2 * faces, first_corners[i]
+        for v in range(vertex_offsets[i], vertex_offsets[i + 1]):
+            for k in range(3):
+                vertices[v, k], at = reals[at] * unit, at + 1
+        for f in range(faces):
+            end += words[at + f]
+            ends[first + f + 1] = end
+        for c in range(end - first_corners[i]):
+            corners[first_corners[i] + c] = words[at + faces + c]
+
+
+def deliver(world: hp.World, built: list[Records], positions: Array, firsts: Array, unit: float, polygons: bool) -> Cells:
+    """Send each cell to the rank that gave its point. `firsts` has each rank's first row. Collective.
+
+    The cells' sizes go first, so that the records can follow a batch at a time, and `built` is emptied as they go.
+    """
+    count, first = len(positions), int(firsts[world.rank])
+    built += [NO_RECORDS] * (world.max(len(built)) - len(built))
+    homes = [np.searchsorted(firsts, batch.rows, side="right") - 1 for batch in built]
+    coming = [world.shuffle(ranks, batch.rows, batch.counts) for ranks, batch in zip(homes, built, strict=True)]
+    offsets = [np.zeros(count + 1 if polygons or kind == FACES else 1, np.int64) for kind in (FACES, VERTICES, CORNERS)]
+    for kind in range(3 if polygons else 1):
+        for rows, counts in coming:
+            offsets[kind][rows - (first - 1)] = counts[:, kind]
+        np.cumsum(offsets[kind], out=offsets[kind])
+    faces, vertices, corners = (int(column[-1]) for column in offsets)
+    arrays: Any = (
+        *(np.empty(count), np.empty((count, 3)), np.empty(count)),
+        *(offsets[FACES], np.empty(faces, np.int64), np.empty((faces, 3), np.int8), np.empty(faces)),
+        *(offsets[VERTICES], np.empty((vertices, 3)), np.zeros(faces * polygons + 1, np.int64)),
+        np.empty(corners, np.int32),
+    )
+    while built:
+        batch, ranks, (rows, counts) = built.pop(), homes.pop(), coming.pop()
+        lines = batch.lines
+        if world.size > 1:
+            (lines,) = world.shuffle(np.repeat(ranks, records.lines_of(batch.counts)), lines)
+        _unpack(arrays, offsets[CORNERS], rows - first, records.starts_of(counts), lines.ravel(), unit)
+    return Cells(first, positions, *arrays)

@@ -1,0 +1,177 @@
+"""Exact arithmetic on a cell's planes and vertices, for what rounding leaves in doubt. It runs on the host.
+
+A number is a row of signed 28-bit digits at fixed places, of which only the run from `row[0]` to `row[1]` is in use.
+So short numbers, as on a lattice, are cheap. The input is a multiple of `GRAIN`, and so 64 places hold any result.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from hpcpar.solvers.voronoi.layout import (
+    ANCHOR,
+    EDGE,
+    KEY,
+    NORMAL_TERMS,
+    OFFSET,
+    SOURCE,
+    Array,
+    Cell,
+    Space,
+    periods,
+)
+
+GRAIN = 2.0**-160
+PLACES = 64
+_BITS = 28
+_UNITS = 5
+"""The place of the digit that counts ones; later places count less."""
+_STALE = -1
+
+# The rows of `Exact.numbers`: these, and then four for each plane and four for each vertex.
+_SUM, _RESULT, _OTHER, _MINORS, SCRATCH = 0, 1, 2, 3, 9
+_PAIRS = ((0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3))
+_COFACTORS = ((1, 5, 2, 4, 3, 3), (0, 5, 2, 2, 3, 1), (0, 4, 1, 2, 3, 0), (0, 3, 1, 1, 2, 0))
+"""For each column left out, the three remaining columns, each with the minor of the other two."""
+
+
+class Exact(NamedTuple):
+    """The numbers, which start with a zero row, and the input that they are made from."""
+
+    numbers: Array
+    points: Array
+    space: Space
+
+
+def _add(numbers: Array, x: float, times: int) -> None:
+    """Add a multiple of a float to the sum."""
+    place = _UNITS
+    while x != 0:
+        digit = int(x)
+        numbers[_SUM, place] += digit * times
+        x, place = (x - digit) * 2.0**_BITS, place + 1
+    numbers[_SUM, 1] = max(numbers[_SUM, 1], place)
+
+
+def _add_product(numbers: Array, a: int, b: int, times: int) -> None:
+    """Add a multiple of the product of two rows to the sum."""
+    first, stop = numbers[b, 0], numbers[b, 1]
+    for i in range(numbers[a, 0], numbers[a, 1]):
+        digit, j = numbers[a, i] * times, first
+        while j < stop:
+            numbers[_SUM, (i + j - _UNITS) & PLACES - 1] += digit * numbers[b, j & PLACES - 1]
+            j += 1
+    numbers[_SUM, 1] = max(numbers[_SUM, 1], numbers[a, 1] + stop - _UNITS - 1)
+
+
+def _store(numbers: Array, row: int) -> None:
+    """Move the sum to a row. Its digits end within half the base of zero, so the first one has the number's sign."""
+    carry, first, stop, place = 0, 0, 0, numbers[_SUM, 1]
+    while place > 2:
+        place = (place - 1) & PLACES - 1
+        total = numbers[_SUM, place] + carry
+        carry = (total + (1 << _BITS - 1)) >> _BITS
+        digit = total - (carry << _BITS)
+        numbers[_SUM, place], numbers[row, place] = 0, digit
+        first, stop = place if digit else first, max(stop, place + 1 if digit else 0)
+    numbers[row, 0], numbers[row, 1], numbers[_SUM, 1] = first, stop, 0
+
+
+def _value(numbers: Array, row: int) -> float:
+    """A row as a float, which is zero only if the row is."""
+    first, value = numbers[row, 0], 0.0
+    for place in range(min(first + 3, numbers[row, 1]) - 1, first - 1, -1):
+        value = value * 2.0**-_BITS + numbers[row, place]
+    return math.ldexp(value, max(_BITS * (_UNITS - first), -1000))
+
+
+def forget_plane(exact: Exact, plane: int) -> None:
+    """Note that a plane's slot has new contents."""
+    exact.numbers[SCRATCH + 4 * plane, 0] = _STALE
+
+
+def forget_vertex(cell: Cell, exact: Exact, t: int) -> None:
+    """Note that a vertex's slot has new contents."""
+    forget_plane(exact, len(cell.planes) + t)
+
+
+def _plane(cell: Cell, exact: Exact, plane: int) -> int:
+    """The first of the four rows that hold a plane's n and d."""
+    numbers, space, row = exact.numbers, exact.space, SCRATCH + 4 * plane
+    if numbers[row, 0] != _STALE:
+        return row
+    key, source = cell.labels[KEY, plane], cell.labels[SOURCE, plane]
+    for k in range(3):
+        if key < 0:
+            for term in range(NORMAL_TERMS):
+                _add(numbers, space.sides[-1 - source, 3 * term + k], 1)
+        else:
+            _add(numbers, exact.points[source, k] if source >= 0 else cell.site[k], 1)
+            _add(numbers, cell.site[k], -1)
+            for axis in range(3):
+                if periods(key, axis):
+                    _add(numbers, space.axes[axis, EDGE + k], periods(key, axis))
+        _store(numbers, row + k)
+    if key < 0:
+        for k in range(3):
+            _add(numbers, space.sides[-1 - source, ANCHOR + k], 1)
+            _add(numbers, cell.site[k], -1)
+            _store(numbers, _MINORS + k)
+        _add(numbers, space.sides[-1 - source, OFFSET], 2)
+    elif source >= 0 and exact.points[source, 3] != cell.site[3]:
+        for sign in (1, -1):
+            _add(numbers, cell.site[3], 1)
+            _add(numbers, exact.points[source, 3], sign)
+            _store(numbers, _RESULT if sign > 0 else _OTHER)
+        _add_product(numbers, _RESULT, _OTHER, 1)
+    for k in range(3):
+        _add_product(numbers, row + k, (_MINORS if key < 0 else row) + k, 2 if key < 0 else 1)
+    _store(numbers, row + 3)
+    return row
+
+
+def _minors(cell: Cell, exact: Exact, first: int, second: int) -> None:
+    """The six 2 x 2 determinants of two planes' (n, d)."""
+    a, b = _plane(cell, exact, first), _plane(cell, exact, second)
+    for m in range(6):
+        i, j = _PAIRS[m]
+        _add_product(exact.numbers, a + i, b + j, 1)
+        _add_product(exact.numbers, a + j, b + i, -1)
+        _store(exact.numbers, _MINORS + m)
+
+
+def _vertex(cell: Cell, exact: Exact, t: int) -> int:
+    """The first of the four rows (X, Y, Z, W) with u = (X, Y, Z) / W, by Cramer's rule. W is positive."""
+    numbers, row = exact.numbers, SCRATCH + 4 * (len(cell.planes) + t)
+    if numbers[row, 0] == _STALE:
+        c = _plane(cell, exact, cell.corners[4 * t + 2])
+        _minors(cell, exact, cell.corners[4 * t], cell.corners[4 * t + 1])
+        for k in range(4):
+            terms = _COFACTORS[k]
+            for j in range(3):
+                sign = 1 if (j == 1) == (k == 1) else -1
+                _add_product(numbers, c + terms[2 * j], _MINORS + terms[2 * j + 1], sign)
+            _store(numbers, row + k)
+    return row
+
+
+def homogeneous(cell: Cell, exact: Exact, t: int, k: int) -> float:
+    """One of a vertex's X, Y, Z and W, right to the last few bits."""
+    return _value(exact.numbers, _vertex(cell, exact, t) + k)
+
+
+def slack(cell: Cell, exact: Exact, t: int, plane: int) -> float:
+    """d - n . u for a vertex and a plane: its sign exactly, and its size to the last few bits."""
+    v, p = _vertex(cell, exact, t), _plane(cell, exact, plane)
+    for k in range(4):
+        _add_product(exact.numbers, p + k, v + k, 1 if k == 3 else -1)
+    _store(exact.numbers, _RESULT)
+    return _value(exact.numbers, _RESULT) / _value(exact.numbers, v + 3) if exact.numbers[_RESULT, 1] else 0.0
+
+
+def are_parallel(cell: Cell, exact: Exact, first: int, second: int) -> bool:
+    """Whether two planes' normals are."""
+    _minors(cell, exact, first, second)
+    numbers = exact.numbers
+    return not (numbers[_MINORS, 1] or numbers[_MINORS + 1, 1] or numbers[_MINORS + 3, 1])

@@ -1,0 +1,185 @@
+"""The data that the cell's kernels share, and its arithmetic.
+
+A cell is built around its point p, in doubled coordinates u = 2 (x - p). The half-space that a neighbor q leaves it
+is then n . u <= d, with n = q - p and d = |n|^2 + r_p^2 - r_q^2: polynomials in the input, with no division.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import hpcpar as hp
+
+Array = Any
+Vector = tuple[float, float, float]
+
+ROUNDING = 2.0**-47
+"""64 roundings. No path from the input to a tested value has half as many."""
+TRUST = 2.0**-26
+"""A vertex, area or height whose error bound is larger than this part of it is computed exactly instead."""
+
+# How a step, or the cell, has ended.
+DONE, MISSED, EMPTY, UNSURE, CROWDED, FULL, TWIN = range(7)
+
+# A face's key sorts by (neighbor, image). Each of the image's three numbers takes a byte.
+IMAGE_BITS = 24
+NO_IMAGE = 0x808080
+LAST_KEY = 2**63 - 1
+
+# Columns of `Space.axes` and of `Space.sides`.
+EDGE, DUAL, ORIGIN, STEEPNESS, FARTHEST, BLUR = 0, 3, 6, 7, 8, 9
+NORMAL_TERMS, ANCHOR, OFFSET = 4, 12, 15
+
+
+class Space(NamedTuple):
+    """The box, scaled by a power of two so that no coordinate or radius exceeds 1."""
+
+    axes: Array
+    """A row for each edge: itself, its dual vector, and the origin's coordinate; the dual's length, the most periods
+    that can lie between neighbors, and a bound on a fraction's rounding. The last two are 0 between walls."""
+    sides: Array
+    """A row for each wall, n . (x - anchor) <= offset: n as a sum of four vectors, the anchor, and the offset."""
+    keys: Array
+    """Each side's: a wall's is negative, and a periodic side has the image of the point itself that lies there."""
+    start: Array
+    """The `corners` and `twins` of the parallelepiped between the first six sides."""
+    resolution: float
+    """Points this near are one: 0, unless wrapping into a slanted box has rounded them."""
+    heaviest: float
+    """The largest radius of all, squared."""
+    polygons: bool
+
+
+# Columns of `Forest.links`, as in `hp.Tree`, and of `Forest.nodes`.
+CHILD, START, STOP = range(3)
+LOWER, UPPER, HEAVIEST = 0, 3, 6
+OWN, GUESTS, RANKS = range(3)
+LEAF, DEEPEST = 16, 96
+
+
+class Forest(NamedTuple):
+    """Three trees in one set of arrays: this rank's points, copies of others', and the other ranks' bounds."""
+
+    roots: Array
+    """-1 for a tree that has no items."""
+    links: Array
+    nodes: Array
+    points: Array
+    """x, y, z and the radius."""
+    rows: Array
+    """A point's row of the input; or the rank whose bounds the item is."""
+
+
+class Sites(NamedTuple):
+    """The points whose cells are to be built."""
+
+    points: Array
+    rows: Array
+    near: Array
+    """A guess at the distance that holds the cell's neighbors; it decides only the speed."""
+    known: Array
+    """No other rank has a point within this distance that is not in the forest."""
+
+
+# Columns of `Output.counts`, and the words that begin a record.
+FACES, VERTICES, CORNERS = range(3)
+VOLUME, CENTROID, REACH, HEADER = 0, 1, 4, 5
+
+
+class Output(NamedTuple):
+    """A record for each cell: the header, the faces' keys and areas; for polygons, vertices, sizes and corners."""
+
+    status: Array
+    starts: Array
+    """Where the record is in `words`; for a TWIN, the other point's row."""
+    counts: Array
+    asks: Array
+    """A bit for each rank that may hold a further neighbor."""
+    cursor: Array
+    words: Array
+    reals: Array
+    """The same memory as `words`."""
+
+
+# Columns of `Cell.planes`, and rows of `Cell.labels`, `vertices` and `lists`; the entries of `state`.
+D, SIZE, SPAN, AREA = 3, 4, 5, 6
+KEY, SOURCE, LINK, LEAST, SORTED = range(5)
+ERROR, SQUARE, EXCESS = 3, 4, 5
+FREE, DOOMED, RIM = range(3)
+PLANES, SLOTS, SPARE, TIES, SHORT_EDGES, LISTED, ROW, OTHER = range(8)
+BLOCK = 16
+"""Vertices get their slots so many at a time, so that loops over them are whole vectors."""
+MOST_NEAR, BUCKETS = 256, 32
+
+
+class Cell(NamedTuple):
+    """A convex polyhedron in dual form: each vertex is a triangle of planes. With it, the scratch to build it.
+
+    The half-edge `4 t + k` leads from the plane `corners[4 t + k]` of vertex `t` to its next; the fourth corner
+    repeats the first. `twins` has the reverse half-edge, which belongs to the vertex at the edge's other end.
+    """
+
+    site: Array
+    """The point and its radius; then the record's header."""
+    state: Array
+    planes: Array
+    """n and d; the 1-norm of n, and the sum of the sizes of d's terms."""
+    labels: Array
+    """A plane's key, and its source: an index into the forest's points, or -1 minus a side's."""
+    vertices: Array
+    """u; a bound on each coordinate's error, which is -inf for a free slot; and |u|^2."""
+    corners: Array
+    twins: Array
+    lists: Array
+    near: Array
+    """n and |n|^2 of the nearest points."""
+    tags: Array
+    """Their sources and images, and their order."""
+    stack: Array
+    gaps: Array
+
+
+# Every product that meets a sum is written as a fused multiply-add. A compiler then has nothing left to fuse, and a
+# cell has the same bits whether the device or the host builds it.
+
+
+def dot(a: Vector, b: Vector) -> float:
+    return float(hp.fma(a[0], b[0], hp.fma(a[1], b[1], a[2] * b[2])))
+
+
+def cross(a: Vector, b: Vector) -> Vector:
+    return hp.fma(a[1], b[2], -a[2] * b[1]), hp.fma(a[2], b[0], -a[0] * b[2]), hp.fma(a[0], b[1], -a[1] * b[0])
+
+
+def plus(a: Vector, factor: float, b: Vector) -> Vector:
+    return hp.fma(factor, b[0], a[0]), hp.fma(factor, b[1], a[1]), hp.fma(factor, b[2], a[2])
+
+
+def minus(a: Vector, b: Vector) -> Vector:
+    return a[0] - b[0], a[1] - b[1], a[2] - b[2]
+
+
+def size(a: Vector) -> float:
+    return abs(a[0]) + abs(a[1]) + abs(a[2])
+
+
+def triple(table: Array, row: int, first: int) -> Vector:
+    return table[row, first], table[row, first + 1], table[row, first + 2]
+
+
+def vertex(cell: Cell, t: int) -> Vector:
+    return cell.vertices[0, t], cell.vertices[1, t], cell.vertices[2, t]
+
+
+def larger(a: float, b: float) -> float:
+    """One instruction; `max` spends more on NaNs."""
+    return a if a > b else b
+
+
+def smaller(a: float, b: float) -> float:
+    return a if a < b else b
+
+
+def periods(key: int, axis: int) -> int:
+    """One of the three numbers of a key's image."""
+    return (key >> 8 * (2 - axis) & 255) - 128

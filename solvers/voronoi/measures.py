@@ -1,0 +1,182 @@
+"""A finished cell's faces, volume and centroid.
+
+All sums run in the order of the faces' keys, and each face is walked from its neighbor of the least key. So the bits
+depend on the cell alone, and not on the order in which its planes were found, which differs between rank counts.
+"""
+
+from __future__ import annotations
+
+import math
+
+import hpcpar as hp
+from hpcpar.solvers.voronoi.exact import Exact, homogeneous, slack
+from hpcpar.solvers.voronoi.layout import (
+    AREA,
+    CENTROID,
+    DONE,
+    DOOMED,
+    ERROR,
+    KEY,
+    LAST_KEY,
+    LEAST,
+    LINK,
+    LISTED,
+    PLANES,
+    REACH,
+    ROUNDING,
+    SHORT_EDGES,
+    SIZE,
+    SLOTS,
+    SORTED,
+    SPAN,
+    SQUARE,
+    TRUST,
+    UNSURE,
+    VOLUME,
+    Cell,
+    D,
+    Vector,
+    cross,
+    dot,
+    larger,
+    minus,
+    plus,
+    size,
+    triple,
+    vertex,
+)
+
+RESULTS = 4
+"""Where the header begins in `Cell.site`."""
+_TINY = 2.0**-1000
+
+
+def before(h: int) -> int:
+    """The half-edge of the same vertex that ends where `h` begins."""
+    return h - 1 + 3 * int((h & 3) == 0)
+
+
+def onward(cell: Cell, h: int) -> int:
+    """The half-edge that leaves the same face at its next vertex, counterclockwise as seen from outside."""
+    return int(cell.twins[before(h)])
+
+
+def _list_faces(cell: Cell) -> int:
+    """Put the planes that have a vertex in the SORTED row, and each one's first half-edge in LINK."""
+    labels, corners, count = cell.labels, cell.corners, 0
+    for plane in range(cell.state[PLANES]):
+        labels[LEAST, plane], labels[LINK, plane] = LAST_KEY, 0
+    for t in range(cell.state[SLOTS]):
+        cell.lists[DOOMED, count] = t
+        count += cell.vertices[ERROR, t] >= 0
+    for i in range(count):
+        for k in range(3):
+            h = 4 * cell.lists[DOOMED, i] + k
+            plane, key = corners[h], labels[KEY, corners[h + 1]]
+            labels[LINK, plane] += (key < labels[LEAST, plane]) * (h - labels[LINK, plane])
+            labels[LEAST, plane] = min(labels[LEAST, plane], key)
+    count = 0
+    for plane in range(cell.state[PLANES]):
+        present = labels[LEAST, plane] != LAST_KEY
+        cell.lists[DOOMED, count], labels[LEAST, count] = plane, labels[KEY, plane]
+        count += present
+    for i in range(count):
+        place = 0
+        for j in range(count):
+            place += labels[LEAST, j] < labels[LEAST, i]
+        labels[SORTED, place] = cell.lists[DOOMED, i]
+    return count
+
+
+def _fan(cell: Cell, face: int) -> tuple[float, Vector, float]:
+    """A face as triangles from its first vertex.
+
+    Returns the sum of their weights, 2 |n| area; the sum of each weight times its other two corners, as seen from
+    that vertex; and a bound on the first sum's error.
+    """
+    n, first = triple(cell.planes, face, 0), cell.labels[LINK, face]
+    h, root = onward(cell, first), vertex(cell, first >> 2)
+    old, error = minus(vertex(cell, h >> 2), root), larger(cell.vertices[ERROR, first >> 2], cell.vertices[ERROR, h >> 2])
+    total, moment, length = 0.0, (0.0, 0.0, 0.0), size(old)
+    h = onward(cell, h)
+    while h != first:
+        new = minus(vertex(cell, h >> 2), root)
+        weight = dot(n, cross(old, new))
+        total, moment = total + weight, plus(plus(moment, weight, old), weight, new)
+        length, error = length + size(new), larger(error, cell.vertices[ERROR, h >> 2])
+        old, h = new, onward(cell, h)
+    return total, moment, cell.planes[face, SIZE] * (length + error) * error
+
+
+def _exact_fan(cell: Cell, exact: Exact, face: int) -> tuple[float, Vector]:
+    """The first two sums of `_fan`, from terms that are never negative, and are zero only for no area.
+
+    The edge along the plane b, from the vertex v to the vertex w = (face, b, c), is (n x n_b) s_c(v) / W(w), where s
+    is the slack. Its distance from the first vertex is |n| s_b(first) / |n x n_b|.
+    """
+    n, first = triple(cell.planes, face, 0), cell.labels[LINK, face]
+    total, moment, root = 0.0, (0.0, 0.0, 0.0), vertex(cell, first >> 2)
+    old = onward(cell, first)
+    h = onward(cell, old)
+    while h != first:
+        edge = slack(cell, exact, old >> 2, cell.corners[before(h)])
+        height = slack(cell, exact, first >> 2, cell.corners[h + 1]) if edge else 0.0
+        if height:
+            weight = larger(dot(n, n) * edge * (height / homogeneous(cell, exact, h >> 2, 3)), _TINY)
+            moment = plus(plus(moment, weight, minus(vertex(cell, old >> 2), root)), weight, minus(vertex(cell, h >> 2), root))
+            total += weight
+        old, h = h, onward(cell, h)
+    return total, moment
+
+
+def may_be_degenerate(cell: Cell, h: int) -> bool:
+    """Whether the two ends of an edge could be the same point."""
+    a, b = h >> 2, cell.twins[h] >> 2
+    return bool(size(minus(vertex(cell, a), vertex(cell, b))) <= 4 * (cell.vertices[ERROR, a] + cell.vertices[ERROR, b]))
+
+
+def measure(cell: Cell, exact: Exact | None) -> int:
+    """List the faces of positive area in SORTED, with each one's AREA, and put the record's header in the site.
+
+    The volume is a sum of pyramids on a vertex, which, unlike the point itself, is never outside a radical cell.
+    """
+    planes, labels, count = cell.planes, cell.labels, _list_faces(cell)
+    top = labels[LINK, labels[SORTED, 0]] >> 2
+    apex, volume, moment, listed = vertex(cell, top), 0.0, (0.0, 0.0, 0.0), 0
+    for i in range(count):
+        face = labels[SORTED, i]
+        total, corners, error = _fan(cell, face)
+        if not total * TRUST > error:
+            if exact is None:
+                return UNSURE
+            total, corners = _exact_fan(cell, exact, face)
+            if total == 0:
+                continue
+        n = triple(planes, face, 0)
+        labels[SORTED, listed], listed = face, listed + 1
+        planes[face, AREA] = total / (8 * math.sqrt(dot(n, n)))
+        if face == cell.corners[4 * top] or face == cell.corners[4 * top + 1] or face == cell.corners[4 * top + 2]:
+            continue
+        height = planes[face, D] - dot(n, apex)
+        if not height * TRUST > hp.fma(planes[face, SIZE], cell.vertices[ERROR, top], ROUNDING * planes[face, SPAN]):
+            if exact is None:
+                return UNSURE
+            height = slack(cell, exact, top, face)
+        height /= dot(n, n)
+        root = minus(vertex(cell, labels[LINK, face] >> 2), apex)
+        volume, moment = hp.fma(height, total, volume), plus(plus(moment, 3 * height * total, root), height, corners)
+
+    farthest, short = 0.0, 0
+    for t in range(cell.state[SLOTS]):
+        farthest = larger(farthest, cell.vertices[SQUARE, t])
+        if exact is not None:  # noqa: SIM102 (the compiler drops this test only where it stands alone)
+            if cell.vertices[ERROR, t] >= 0:
+                for h in range(4 * t, 4 * t + 3):
+                    short += may_be_degenerate(cell, h)
+    cell.state[LISTED], cell.state[SHORT_EDGES] = listed, short
+    volume = larger(volume, _TINY)
+    centroid = plus((cell.site[0], cell.site[1], cell.site[2]), 0.5, plus(apex, 0.25 / volume, moment))
+    cell.site[RESULTS + VOLUME], cell.site[RESULTS + REACH] = volume / 48, math.sqrt(farthest) / 2
+    for k in range(3):
+        cell.site[RESULTS + CENTROID + k] = centroid[k]
+    return DONE

@@ -1,0 +1,101 @@
+"""Write a measured cell's record."""
+
+from __future__ import annotations
+
+import hpcpar as hp
+from hpcpar.solvers.voronoi.exact import Exact, slack
+from hpcpar.solvers.voronoi.layout import (
+    AREA,
+    CORNERS,
+    DONE,
+    DOOMED,
+    ERROR,
+    FACES,
+    FREE,
+    FULL,
+    HEADER,
+    KEY,
+    LINK,
+    LISTED,
+    RIM,
+    SLOTS,
+    SORTED,
+    VERTICES,
+    Cell,
+    Output,
+)
+from hpcpar.solvers.voronoi.measures import RESULTS, before, may_be_degenerate, onward
+
+# The cell is no longer cut, so its lists are free for other uses.
+_SAME, _NUMBER, _NUMBERED = FREE, DOOMED, RIM
+
+
+def _same(cell: Cell, t: int) -> int:
+    """The one vertex that stands for all at the place of `t`."""
+    while cell.lists[_SAME, t] != t:
+        t = cell.lists[_SAME, t]
+    return t
+
+
+def _merge(cell: Cell, exact: Exact) -> None:
+    """Make one vertex of the two ends of each edge that has no length."""
+    for t in range(cell.state[SLOTS]):
+        for h in range(4 * t, 4 * t + 3 if cell.vertices[ERROR, t] >= 0 else 0):
+            if may_be_degenerate(cell, h) and slack(cell, exact, cell.twins[h] >> 2, cell.corners[before(h)]) == 0:
+                cell.lists[_SAME, _same(cell, t)] = _same(cell, cell.twins[h] >> 2)
+
+
+def _outline(cell: Cell, output: Output, sizes: int) -> tuple[int, int]:
+    """Number the vertices as the faces' outlines meet them; returns how many there are, and how many corners.
+
+    Where `sizes` is not negative, each face's number of corners is written from there on, and then the corners.
+    """
+    lists, faces, vertices, corners = cell.lists, cell.state[LISTED], 0, 0
+    for t in range(cell.state[SLOTS]):
+        lists[_NUMBER, t] = 0
+    for i in range(faces):
+        h = first = cell.labels[LINK, cell.labels[SORTED, i]]
+        begun = corners
+        while True:
+            t, h = _same(cell, h >> 2), onward(cell, h)
+            if t != _same(cell, h >> 2):
+                if lists[_NUMBER, t] == 0:
+                    lists[_NUMBERED, vertices], lists[_NUMBER, t], vertices = t, vertices + 1, vertices + 1
+                if sizes >= 0:
+                    output.words[sizes + faces + corners] = lists[_NUMBER, t] - 1
+                corners += 1
+            if h == first:
+                break
+        if sizes >= 0:
+            output.words[sizes + i] = corners - begun
+    return vertices, corners
+
+
+def record(cell: Cell, output: Output, index: int, polygons: bool, exact: Exact | None) -> int:
+    """Append the record to the output, or return FULL."""
+    faces, vertices, corners = cell.state[LISTED], 0, 0
+    if polygons and faces:
+        for t in range(cell.state[SLOTS]):
+            cell.lists[_SAME, t] = t
+        if exact is not None:
+            _merge(cell, exact)
+        vertices, corners = _outline(cell, output, -1)
+    length = HEADER + 2 * faces + (3 * vertices + faces + corners if vertices else 0)
+    start = hp.atomic_add(output.cursor, 0, length)
+    if start + length > len(output.words):
+        return FULL
+    output.starts[index] = start
+    output.counts[index, FACES], output.counts[index, VERTICES], output.counts[index, CORNERS] = faces, vertices, corners
+    for k in range(HEADER):
+        output.reals[start + k] = cell.site[RESULTS + k]
+    start += HEADER
+    for i in range(faces):
+        face = cell.labels[SORTED, i]
+        output.words[start + i], output.reals[start + faces + i] = cell.labels[KEY, face], cell.planes[face, AREA]
+    start += 2 * faces
+    for i in range(vertices):
+        for k in range(3):
+            output.reals[start + 3 * i + k] = hp.fma(0.5, cell.vertices[k, cell.lists[_NUMBERED, i]], cell.site[k])
+    if vertices:
+        _outline(cell, output, start + 3 * vertices)
+    return DONE

@@ -1,0 +1,115 @@
+"""From a box and bounding planes to what the kernels take."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hpcpar as hp
+from hpcpar.solvers.voronoi import layout
+from hpcpar.solvers.voronoi.exact import GRAIN
+from hpcpar.solvers.voronoi.layout import IMAGE_BITS, NO_IMAGE, Space
+
+Reals = NDArray[np.float64]
+
+_MOST_PERIODS = 120
+"""An image's numbers must fit a byte each."""
+
+
+def unit_for(box: hp.Box, largest_radius: float) -> float:
+    """The least power of two above every coordinate and radius. In this unit, the size of the set makes no odds."""
+    corners = box.origin + np.array(list(itertools.product((0, 1), repeat=3))) @ box.vectors
+    largest, shortest = max(np.abs(corners).max(), largest_radius), np.abs(box.vectors).max(axis=1).min()
+    if shortest < max(1e-100, 1e-12 * largest):
+        raise hp.InputError(f"an edge of the {box} is below 1e-100, or below 1e-12 of the largest coordinate or radius")
+    return math.ldexp(1, math.frexp(largest)[1])
+
+
+def in_units(values: Any, unit: float) -> Any:
+    """Values over the unit, on either device. That is exact for all but those below 1e-32 of it."""
+    return np.rint(values / unit / GRAIN) * GRAIN
+
+
+def _terms(normal: list[Fraction]) -> Reals:
+    """An exact vector as the sum of four in floating point, the first of which is the nearest."""
+    terms = np.zeros((layout.NORMAL_TERMS, 3))
+    for term in terms:
+        term[:] = [float(x) for x in normal]
+        normal = [x - Fraction(t) for x, t in zip(normal, term, strict=True)]
+    return terms.ravel()
+
+
+def _outward(vectors: Reals, axis: int) -> list[Fraction]:
+    """The exact normal of an axis's upper wall, of about unit length."""
+    a, b, c = (np.array([Fraction(x) for x in vectors[(axis + k) % 3]]) for k in range(3))
+    normal = b[[1, 2, 0]] * c[[2, 0, 1]] - b[[2, 0, 1]] * c[[1, 2, 0]]
+    largest = max(map(abs, normal))
+    scale = largest if np.count_nonzero(normal) == 1 else Fraction(2) ** math.frexp(largest)[1]
+    return list(normal / (scale if normal @ a > 0 else -scale))
+
+
+def _reduced(vectors: Reals, periodic: list[int]) -> NDArray[np.int64]:
+    """The whole numbers that combine the periodic edges into ones that are as short as pairs of them allow."""
+    mix = np.eye(3, dtype=np.int64)
+    while True:
+        before = mix.copy()
+        for i, j in itertools.permutations(periodic, 2):
+            a, b = mix[i] @ vectors, mix[j] @ vectors
+            if abs(share := a @ b / (b @ b)) > 0.501:
+                mix[i] -= round(share) * mix[j]
+        if np.array_equal(mix, before):
+            return mix
+
+
+def _most_periods(vectors: Reals, mix: NDArray[np.int64], periodic: list[int]) -> Reals:
+    """How many periods along each edge can lie between neighbors.
+
+    A face lies in the Wigner-Seitz cell of both its points, so |n . b| <= |b|^2 for each periodic vector b.
+    """
+    walls, most = [axis for axis in range(3) if axis not in periodic], np.zeros(3)
+    gram = (mix @ vectors) @ (mix @ vectors).T
+    inverse = np.linalg.inv(gram[np.ix_(periodic, periodic)])
+    most[periodic] = np.abs(inverse) @ gram.diagonal()[periodic]
+    most[periodic] += np.abs(inverse @ gram[np.ix_(periodic, walls)]).sum(axis=1)
+    return np.asarray(most @ np.abs(mix))
+
+
+def _start(right_handed: bool) -> NDArray[np.int64]:
+    """A parallelepiped's corners and twins. The normals of each vertex's planes form a right-handed set."""
+    corners = []
+    for i, j, k in itertools.product((0, 1), repeat=3):
+        corners += [i, 2 + j, 4 + k, i] if (i + j + k) % 2 == right_handed else [i, 4 + k, 2 + j, i]
+    edges = {(corners[h], corners[h + 1]): h for h in range(32) if h % 4 < 3}
+    return np.array([corners, [edges[corners[h + 1], corners[h]] if h % 4 < 3 else 0 for h in range(32)]])
+
+
+def describe(box: hp.Box, planes: Reals, unit: float, largest_radius: float, polygons: bool) -> Space:
+    """The space, on the host. `planes` has a row (a, b, c, d) for each bound a x + b y + c z <= d."""
+    origin, opposite, vectors = (in_units(x, unit) for x in (box.origin, box.opposite, box.vectors))
+    periodic = np.flatnonzero(box.periodic).tolist()
+    mix, duals = _reduced(vectors, periodic), np.linalg.inv(vectors).T
+    most = _most_periods(vectors, mix, periodic)
+    if most.max() > _MOST_PERIODS:
+        raise hp.InputError(f"the {box} is so slanted that neighbors could be over {_MOST_PERIODS} periods apart")
+    steepness = np.linalg.norm(duals, axis=1)
+    axes = np.column_stack([vectors, duals, origin, steepness, most, 1e-9 + 2.0**-42 * steepness])
+
+    sides, keys = np.zeros((6 + len(planes), 16)), ((-1 - np.arange(6 + len(planes))) << IMAGE_BITS) + NO_IMAGE
+    for side, (axis, sign) in enumerate(itertools.product(range(3), (-1, 1))):
+        if axis in periodic:
+            normal = [sum(int(m) * Fraction(x) for m, x in zip(mix[axis], xs, strict=True)) for xs in vectors.T]
+            sides[side, :3], keys[side] = [sign * x for x in normal], NO_IMAGE + sign * mix[axis] @ [1 << 16, 1 << 8, 1]
+        else:
+            sides[side, : layout.OFFSET] = *sign * _terms(_outward(vectors, axis)), *(opposite if sign > 0 else origin)
+    for side, plane in zip(sides[6:], planes, strict=True):
+        length = math.ldexp(1, math.frexp(np.abs(plane[:3]).max())[1])
+        side[:3], side[layout.OFFSET] = in_units(plane[:3], length), in_units(min(plane[3] / length, 4 * unit), unit)
+
+    resolution = 2.0**-49 if periodic and not box.is_upright else 0.0
+    heaviest = float(in_units(largest_radius, unit)) ** 2
+    return Space(axes, sides, keys, _start(np.linalg.det(vectors) > 0), resolution, heaviest, polygons)
