@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hpcpar.device import cpu_primitives, intrinsics
+from hpcpar.device import cpu_primitives, helpers, intrinsics
 from hpcpar.device.base import Ring, Stage, Variant
 from hpcpar.device.cache import DiskCache
 from hpcpar.device.kernel import Kernel
@@ -29,11 +29,13 @@ _LARGEST_INDEX = 1 << 48
 
 
 def _translation(variant: Variant) -> Translation:
-    return Translation(variant, _inline(variant), intrinsics.COMPILED | cpu_primitives.COMPILED)
+    def jit(function: Function) -> Any:
+        pipeline = helpers.pipeline(lambda: bool(translation.called))
+        options = {"forceinline": function not in translation.called, "boundscheck": variant.checked}
+        return numba.njit(pipeline_class=pipeline, **options, **_INNER)(function)
 
-
-def _inline(variant: Variant) -> Any:
-    return numba.njit(forceinline=True, boundscheck=variant.checked, **_INNER)
+    translation = Translation(variant, jit, intrinsics.COMPILED | cpu_primitives.COMPILED)
+    return translation
 
 
 def _entry(function: Function) -> Any:
@@ -57,8 +59,10 @@ def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
     lines += [f"{' ' * d} for i{d} in range(box[{d}, 0], box[{d}, 1]):" for d in outer]
     indices = "".join(f"i{d}, " for d in outer)
     lines += [f"{' ' * variant.ndim}row(({indices}), box[-1, 0], box[-1, 1], ({args}))"]
-    row = _row_loop(_inline(variant)(cell), variant, independent=not translate.shares_memory)
-    tile = numba.njit(**_INNER)(define("\n".join(lines), f"{cell.__qualname__}_tile", {"row": row}))
+    row = _row_loop(translate.jit(cell), variant, independent=not translate.shares_memory)
+    pipeline = helpers.pipeline(lambda: bool(translate.called))
+    tile = define("\n".join(lines), f"{cell.__qualname__}_tile", {"row": row})
+    tile = numba.njit(pipeline_class=pipeline, **_INNER)(tile)
     return _launcher(tile, args)
 
 
@@ -76,7 +80,7 @@ def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Varia
         lines += [f" ring{n} = open{n}(memory{n}, i0 - {max(stage.low for stage in stages)})"]
     lines += [f" for j in range(j0 - {max(stage.low + stage.high for stage in stages)}, j1):"]
     for s, (stage, cell) in enumerate(zip(stages, cells, strict=True)):
-        namespace[f"row{s}"] = _row_loop(_inline(variant)(cell), variant, independent=not translate.shares_memory)
+        namespace[f"row{s}"] = _row_loop(translate.jit(cell), variant, independent=not translate.shares_memory)
         given = "".join(f"a{next(numbers)}, " if n is None else f"ring{n}, " for n in stage.rings)
         lines += [
             f"  if j >= j0 - {stage.low + stage.high}:",

@@ -31,11 +31,13 @@ class Translation:
     """
 
     def __init__(self, variant: Variant, jit: Callable[[Function], Any], runtime: dict[str, Any]) -> None:
-        self._variant, self._jit, self._runtime = variant, jit, runtime
+        self._variant, self.jit, self._runtime = variant, jit, runtime
         self._done: dict[Function, Function | None] = {}
         self._helpers: dict[Function, Any] = {}
         self.shares_memory = False
         """Whether successive cells may touch the same memory: a local array, or an atomic sum."""
+        self.called: set[Function] = set()
+        """The helpers that are `@compiled`, and so need not be inlined. With any, the kernel is a long program."""
 
     def __call__(self, function: Function) -> Function:
         """A rewritten copy of `function`, whose `__qualname__` ends in a digest of all that it depends on.
@@ -81,8 +83,11 @@ class Translation:
         if inspect.isfunction(function) and not _compiler_knows(function.__module__):
             copy = self(function)
             digest.update(copy.__qualname__.encode())
+            if inspect.isfunction(value) and value is not function:
+                digest.update(b"called")
+                self.called.add(copy)
             if function not in self._helpers:
-                self._helpers[function] = self._jit(copy)
+                self._helpers[function] = self.jit(copy)
             return self._helpers[function]
         if inspect.isfunction(inner := getattr(getattr(value, "_dispatcher", None), "py_func", None)):  # @vectorize
             digest.update(self(inner).__qualname__.encode())

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import hpcpar as hp
 from hpcpar.solvers.voronoi.layout import (
     ANCHOR,
     EDGE,
@@ -44,6 +45,7 @@ class Exact(NamedTuple):
     space: Space
 
 
+@hp.compiled
 def _add(numbers: Array, x: float, times: int) -> None:
     """Add a multiple of a float to the sum."""
     place = _UNITS
@@ -54,6 +56,7 @@ def _add(numbers: Array, x: float, times: int) -> None:
     numbers[_SUM, 1] = max(numbers[_SUM, 1], place)
 
 
+@hp.compiled
 def _add_product(numbers: Array, a: int, b: int, times: int) -> None:
     """Add a multiple of the product of two rows to the sum."""
     first, stop = numbers[b, 0], numbers[b, 1]
@@ -65,6 +68,7 @@ def _add_product(numbers: Array, a: int, b: int, times: int) -> None:
     numbers[_SUM, 1] = max(numbers[_SUM, 1], numbers[a, 1] + stop - _UNITS - 1)
 
 
+@hp.compiled
 def _store(numbers: Array, row: int) -> None:
     """Move the sum to a row. Its digits end within half the base of zero, so the first one has the number's sign."""
     carry, first, stop, place = 0, 0, 0, numbers[_SUM, 1]
@@ -96,6 +100,7 @@ def forget_vertex(cell: Cell, exact: Exact, t: int) -> None:
     forget_plane(exact, len(cell.planes) + t)
 
 
+@hp.compiled
 def _plane(cell: Cell, exact: Exact, plane: int) -> int:
     """The first of the four rows that hold a plane's n and d."""
     numbers, space, row = exact.numbers, exact.space, SCRATCH + 4 * plane
@@ -131,6 +136,7 @@ def _plane(cell: Cell, exact: Exact, plane: int) -> int:
     return row
 
 
+@hp.compiled
 def _minors(cell: Cell, exact: Exact, first: int, second: int) -> None:
     """The six 2 x 2 determinants of two planes' (n, d)."""
     a, b = _plane(cell, exact, first), _plane(cell, exact, second)
@@ -141,6 +147,7 @@ def _minors(cell: Cell, exact: Exact, first: int, second: int) -> None:
         _store(exact.numbers, _MINORS + m)
 
 
+@hp.compiled
 def _vertex(cell: Cell, exact: Exact, t: int) -> int:
     """The first of the four rows (X, Y, Z, W) with u = (X, Y, Z) / W, by Cramer's rule. W is positive."""
     numbers, row = exact.numbers, SCRATCH + 4 * (len(cell.planes) + t)
@@ -156,11 +163,13 @@ def _vertex(cell: Cell, exact: Exact, t: int) -> int:
     return row
 
 
+@hp.compiled
 def homogeneous(cell: Cell, exact: Exact, t: int, k: int) -> float:
     """One of a vertex's X, Y, Z and W, right to the last few bits."""
     return _value(exact.numbers, _vertex(cell, exact, t) + k)
 
 
+@hp.compiled
 def slack(cell: Cell, exact: Exact, t: int, plane: int) -> float:
     """d - n . u for a vertex and a plane: its sign exactly, and its size to the last few bits."""
     v, p = _vertex(cell, exact, t), _plane(cell, exact, plane)
@@ -170,6 +179,7 @@ def slack(cell: Cell, exact: Exact, t: int, plane: int) -> float:
     return _value(exact.numbers, _RESULT) / _value(exact.numbers, v + 3) if exact.numbers[_RESULT, 1] else 0.0
 
 
+@hp.compiled
 def are_parallel(cell: Cell, exact: Exact, first: int, second: int) -> bool:
     """Whether two planes' normals are."""
     _minors(cell, exact, first, second)

@@ -1,0 +1,42 @@
+"""Compile helpers no further than their callers need.
+
+Numba optimizes every function and makes machine code of it, with all that it calls, although a helper is only ever
+linked into its caller. So the time to compile would grow with the square of the depth of the calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+
+
+class _Linkable(JITCodeLibrary):  # type: ignore[misc]
+    """Code for other functions to link, which has no machine code of its own."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # which keeps a copy
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"
+        super()._finalize_final_module()
+
+
+class _Raw(_Linkable):
+    def _optimize_final_module(self) -> None:
+        pass
+
+
+def pipeline(is_raw: Callable[[], bool]) -> type:
+    """For a function that only compiled code calls. If `is_raw()`, it is optimized only as a part of the whole."""
+
+    class Pipeline(Compiler):  # type: ignore[misc]
+        def compile_extra(self, function: Any) -> Any:
+            library = _Raw if is_raw() else _Linkable
+            self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
+            return super().compile_extra(function)
+
+    return Pipeline
