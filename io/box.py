@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,12 @@ class Box:
         longest = np.abs(box.vectors).max(axis=1, keepdims=True)
         if not longest.all() or abs(np.linalg.det(box.vectors / longest)) < 1e-9:
             raise InputError(f"the box's vectors {box.vectors.tolist()} span no volume")
+        return box
+
+    def with_periodic(self, periodic: bool | Sequence[bool]) -> Box:
+        """The same box, with other axes periodic."""
+        box = copy.copy(self)
+        box.periodic = Box(periodic=periodic).periodic
         return box
 
     def __repr__(self) -> str:

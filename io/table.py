@@ -47,7 +47,7 @@ class Table(NamedTuple):
 
     def _parse(self, lines: list[str], first: int) -> NDArray[np.float64]:
         try:
-            if is_number(next(iter(_cells(lines[0], self.separator)), "")):
+            if is_number(next(iter(cells_of(lines[0], self.separator)), "")):
                 rows = np.loadtxt(lines, delimiter=self.separator, ndmin=2)
                 if rows.shape[1] == self.columns:
                     return rows
@@ -55,7 +55,7 @@ class Table(NamedTuple):
             pass  # an odd row: the slow way copes with it, or names it
         found = []
         for number, line in enumerate(lines, first):
-            if cells := _cells(line, self.separator):
+            if cells := cells_of(line, self.separator):
                 if len(cells) > self.columns or (len(cells) < self.columns and not self.separator):
                     raise InputError(
                         f"{self.path}, line {number}: {len(cells)} values, where the table has {self.columns}"
@@ -82,7 +82,8 @@ def _split(line: str, separator: str | None) -> list[str]:
     return cells
 
 
-def _cells(line: str, separator: str | None) -> list[str]:
+def cells_of(line: str, separator: str | None) -> list[str]:
+    """A row's cells, with numbers spelled as `float` takes them."""
     text = with_exponents(line.partition("#")[0].replace("\u2212", "-"))
     return _split(text if separator == "," else text.replace(",", "."), separator)
 
@@ -102,7 +103,7 @@ def open(path: Path) -> Table:
         lines = list(itertools.islice(iter(lambda: file.readline(LONGEST_LINE), ""), _TITLE_LINES))
     for number, line in enumerate(lines):
         separator = _separator(line.partition("#")[0])
-        cells = _cells(line, separator)
+        cells = cells_of(line, separator)
         if (
             len(cells) > 1
             and is_number(cells[0])

@@ -1,0 +1,118 @@
+"""From a file of points to a folder of results."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hpcpar as hp
+from hpcpar import cli
+from hpcpar.io import clock, hdf5, point_files, vtk
+from hpcpar.io.points import Points
+from hpcpar.io.together import together
+from hpcpar.solvers.voronoi.cells import Cells
+from hpcpar.solvers.voronoi.tessellation import tessellate
+
+FORMAT = 1
+_OFFSETS = {"face_offsets": "neighbor", "vertex_offsets": "vertices", "corner_offsets": "corners"}
+"""Each with an array that it points into."""
+
+
+def tessellate_file(
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    world: hp.World | None = None,
+    *,
+    box: hp.Box | None = None,
+    periodic: bool | Sequence[bool] | None = None,
+    planes: Any = (),
+    particle_type: int | None = None,
+    frame: int | None = None,
+    ignore_radii: bool = False,
+    polygons: bool = False,
+    vtk: bool = False,
+) -> dict[str, Any]:
+    """Write the cells of a file's points into the folder `out`, and return the summary. Collective.
+
+    `box` takes the place of the file's, but only `periodic` takes the place of a file's periodicity.
+    """
+    world, path, folder = world or hp.init(), Path(path), Path(out)
+    points = point_files.read(world.comm, path, particle_type=particle_type, frame=frame)
+    if points.more_frames and frame is None:
+        world.print(f"hpcpar: {path} has several frames, and this is the first; --frame chooses", file=sys.stderr)
+    box = _box(world, path, points, box, periodic)
+    with together(world.comm, f"write into {folder}"):
+        if world.rank == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+    radii = None if ignore_radii else points.radii
+    with cli.progress(world, "voronoi", 1) as show:
+        options = {"radii": radii, "planes": planes, "polygons": polygons or vtk, "ids": points.ids}
+        begun = clock.working_time()
+        cells = tessellate(points.positions, box, world, **options, report=lambda done: show(done, ""))
+        seconds = clock.working_time() - begun
+    ids, bounds = points.ids, np.reshape(planes, (-1, 4)).astype(float)
+    del points
+
+    from hpcpar.solvers.voronoi import picture
+
+    _remove(world, folder, "summary.json")  # one is only ever seen beside the results that it describes
+    _write_cells(world, folder / "cells.h5", cells, ids, radii, box, bounds, polygons)
+    _remove(world, folder, "cells.vtu")
+    if vtk:
+        _write_vtk(world, folder / "cells.vtu", cells, ids)
+    picture.draw(world, folder / "overview.png", cells, box, radii, bounds, path.name)
+    keys = {"cells": world.sum(len(ids)), "faces": world.sum(len(cells.neighbor)), "radical": radii is not None}
+    keys |= {"empty_cells": world.sum(int(np.sum(cells.volume == 0))), "volume": world.sum(cells.volume.sum())}
+    return cli.write_summary(world, folder, seconds, **keys, **cells.statistics)
+
+
+def _box(world: hp.World, path: Path, points: Points, given: hp.Box | None, periodic: Any) -> hp.Box:
+    if not (box := given or points.box):
+        finite = points.positions[np.isfinite(points.positions).all(axis=1)]
+        lo, hi = world.min(finite.min(axis=0, initial=np.inf)), world.max(finite.max(axis=0, initial=-np.inf))
+        if not world.sum(len(points.ids)):
+            raise hp.InputError(f"{path} holds no points")
+        span = " ".join(map(repr, np.c_[lo, hi].ravel().tolist()))
+        raise hp.InputError(f"{path} names no box: give --box X0 X1 Y0 Y1 Z0 Z1. Its points span {span}")
+    return box.with_periodic((points.box or box).periodic if periodic is None else periodic)
+
+
+def _remove(world: hp.World, folder: Path, name: str) -> None:
+    with together(world.comm, f"write into {folder}"):
+        if world.rank == 0:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _write_cells(
+    world: hp.World, path: Path, cells: Cells, ids: Any, radii: Any, box: hp.Box, planes: Any, polygons: bool
+) -> None:
+    names = ["position", "volume", "centroid", "face_offsets", "neighbor", "image", "face_area"]
+    names += ["vertex_offsets", "vertices", "corner_offsets", "corners"] * polygons
+    arrays = {"id": ids} | {name: getattr(cells, name) for name in names} | ({} if radii is None else {"radius": radii})
+
+    def share(values: NDArray[Any]) -> hdf5.Block:
+        counts = world.comm.allgather(len(values))
+        return hdf5.Block((sum(counts), *values.shape[1:]), (sum(counts[: world.rank]), 0)[: values.ndim], values)
+
+    for name in filter(arrays.__contains__, _OFFSETS):  # only rank 0 writes the leading zero
+        arrays[name] = arrays[name][min(world.rank, 1) :] + share(arrays[_OFFSETS[name]]).start[0]
+    notes = {"format": FORMAT, "box_origin": box.origin, "box": box.vectors, "periodic": box.periodic}
+
+    def describe(file: Any) -> None:
+        file.attrs.update(notes)
+        if len(planes):
+            file["planes"] = planes
+
+    hdf5.write(world.comm, path, {name: share(values) for name, values in arrays.items()}, describe=describe)
+
+
+def _write_vtk(world: hp.World, path: Path, cells: Cells, ids: NDArray[Any]) -> None:
+    values = {"id": ids, "row": cells.first_row + np.arange(len(ids)), "volume": cells.volume}
+    shapes = vtk.Polyhedra(*(getattr(cells, name) for name in vtk.Polyhedra._fields))
+    vtk.write(world.comm, path, shapes, values | {"face_count": np.diff(cells.face_offsets)})

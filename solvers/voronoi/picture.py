@@ -1,0 +1,65 @@
+"""The overview: a slice, and the distribution of volumes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.io import clock
+from hpcpar.io.together import replacing, together
+from hpcpar.solvers.voronoi import section
+from hpcpar.solvers.voronoi.cells import Cells
+from hpcpar.solvers.voronoi.section import Reals, Section
+
+_PIXELS, _BINS = 700, 61
+_STYLE: Any = {"font.size": 11, "text.parse_math": False}
+
+
+@clock.span("file", "draw")
+def draw(world: hp.World, path: Path, cells: Cells, box: hp.Box, radii: Any, planes: Reals, title: str) -> None:
+    """Write the picture. Collective."""
+    volumes = cells.volume[cells.volume > 0]
+    least, most = world.min(volumes.min(initial=np.inf)), world.max(volumes.max(initial=0))
+    if most < least * 1.001:  # a lattice
+        least, most = least / 1.1, most * 1.1
+    edges = (np.geomspace if most > 20 * least else np.linspace)(least, most, _BINS + 1)
+    counts, cut = world.sum(np.histogram(volumes, edges)[0]), section.cut(world, cells, box, radii)
+    empty = world.sum(len(cells.volume) - len(volumes))
+    with together(world.comm, f"write {path}"):
+        if world.rank == 0:
+            import matplotlib
+
+            title = f"{title}: {counts.sum() + empty:,} cells" + f", {empty:,} of them empty" * (empty > 0)
+            with matplotlib.rc_context(_STYLE), replacing(path) as partial:
+                _figure(cut, box, planes, edges, counts, title).savefig(partial, dpi=130)
+
+
+def _figure(cut: Section, box: hp.Box, planes: Reals, edges: Reals, counts: Any, title: str) -> Any:
+    from matplotlib import colormaps, colors, ticker
+    from matplotlib.figure import Figure
+
+    wide, palette = edges[-1] > 20 * edges[0], colormaps["viridis"]
+    scale = (colors.LogNorm if wide else colors.Normalize)(edges[0], edges[-1])
+    labels = section.paint(cut, box, planes, _PIXELS)
+    image = np.r_[palette(scale(cut.sites[:, 4])), [(1, 1, 1, 1)]][labels]
+    border = (np.diff(labels, axis=0, prepend=labels[:1]) != 0) | (np.diff(labels, axis=1, prepend=labels[:, :1]) != 0)
+    image[border, :3] = 0.45 * image[border, :3] + 0.55
+
+    figure = Figure((11, 5.8), layout="constrained")
+    figure.suptitle(title)
+    left, right = figure.subplots(1, 2, width_ratios=(5, 4))
+    left.imshow(image, origin="lower", extent=cut.window.T.ravel(), aspect="auto", interpolation="hanning")
+    left.set_box_aspect(labels.shape[0] / labels.shape[1])
+    names = ["xyz"[way.argmax()] if way.max() > 1 - 1e-12 else f"along {way.round(2).tolist()}" for way in cut.frame]
+    left.set(xlabel=names[0], ylabel=names[1], title=f"slice at {names[2]} = {cut.level:.6g}")
+    right.bar(edges[:-1], counts, np.diff(edges), align="edge", color=palette(scale((edges[:-1] + edges[1:]) / 2)))
+    right.set(xscale="log" if wide else "linear", xlabel="volume", ylabel="cells", title="volumes, in the slice's colors")
+    right.spines[["top", "right"]].set_visible(False)
+    right.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    if not wide:
+        right.locator_params("x", nbins=5)
+        right.ticklabel_format(axis="x", scilimits=(-2, 4))
+    return figure
