@@ -32,7 +32,7 @@ def lines_of(file: TextIO) -> Lines:
 
 def filled(lines: Lines) -> Lines:
     """The lines that are neither empty nor comments."""
-    return (line for line in lines if line[1].lstrip(" \t\n\xa0\x1a,;|\"")[:1] not in "#")
+    return (line for line in lines if line[1].lstrip(' \t\n\xa0\x1a,;|"')[:1] not in "#")
 
 
 class Columns(NamedTuple):
@@ -80,7 +80,9 @@ class Columns(NamedTuple):
                     raise InputError(f"{where}: {cell!r:.40} is not a number, as {name} must be")
                 fits = name in _WHOLE and abs(float(cell)) < 1e20 and -(2**63) <= Decimal(cell) < 2**64
                 if name in _WHOLE and not (fits and int(Decimal(cell)) == Decimal(cell)):
-                    raise InputError(f"{where}: column {place + 1} is the {name}, a whole number of 64 bits, not {cell:.40}")
+                    raise InputError(
+                        f"{where}: column {place + 1} is the {name}, a whole number of 64 bits, not {cell:.40}"
+                    )
                 found[name].append(int(Decimal(cell)) if name in _WHOLE else float(cell))
         return {name: np.array(values, object if name in _WHOLE else float) for name, values in found.items()}
 

@@ -68,4 +68,6 @@ def _box(path: Path, size: Any, config: dict[str, Any]) -> Box | None:
         sides = np.broadcast_to(np.asarray(size, float), 3) * stretch
         return Box(np.c_[np.zeros(3), sides], periodic=True) if sides.any() else None
     except (TypeError, ValueError) as error:
-        raise InputError(f"{path}: its BoxSize {size!r} and its Config's LONG_X, Y and Z give no box: {error}") from error
+        raise InputError(
+            f"{path}: its BoxSize {size!r} and its Config's LONG_X, Y and Z give no box: {error}"
+        ) from error

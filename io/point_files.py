@@ -28,7 +28,7 @@ _UNNAMED = {3: ("x", "y", "z"), 4: ("id", "x", "y", "z"), 5: ("id", "x", "y", "z
 def read(comm: Intracomm, path: Path, *, particle_type: int | None = None, frame: int | None = None) -> Points:
     """This rank's share of a file's rows, rank 0's first. The format is told from the contents. Collective."""
     with together(comm, f"read {path}"):
-        points = _read(path, Share(comm.rank, comm.size), particle_type, frame)
+        points = read_share(path, Share(comm.rank, comm.size), particle_type, frame)
     ids = points.ids
     huge, negative, more = np.any(comm.allgather([ids.max(initial=0) >= 2**63, (ids < 0).any(), points.more_frames]), 0)
     if huge and negative:
@@ -36,7 +36,8 @@ def read(comm: Intracomm, path: Path, *, particle_type: int | None = None, frame
     return points._replace(ids=ids.astype(np.uint64 if huge else np.int64, copy=False), more_frames=bool(more))
 
 
-def _read(path: Path, share: Share, kind: int | None, frame: int | None) -> Points:
+def read_share(path: Path, share: Share, kind: int | None = None, frame: int | None = None) -> Points:
+    """As `read`, for one share alone."""
     found = _format(path)
     if kind is not None and found not in ("lammps", "snapshot"):
         raise InputError(f"{path} has no particle types; LAMMPS dumps and snapshots do")

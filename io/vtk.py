@@ -53,7 +53,11 @@ def write(comm: Intracomm, path: Path, cells: Polyhedra, values: Mapping[str, ND
         "faces": stream,
         "faceoffsets": ends + sum(comm.allgather(len(stream))[: comm.rank]),
     }
-    groups = {"CellData": {k: v[solid] for k, v in values.items()}, "Points": {"Points": cells.vertices}, "Cells": topology}
+    groups = {
+        "CellData": {k: v[solid] for k, v in values.items()},
+        "Points": {"Points": cells.vertices},
+        "Cells": topology,
+    }
     lines = [
         f'<VTKFile type="UnstructuredGrid" version="1.0" byte_order="{sys.byteorder.title()}Endian" header_type="UInt64">',
         "<UnstructuredGrid>",
@@ -65,7 +69,9 @@ def write(comm: Intracomm, path: Path, cells: Polyhedra, values: Mapping[str, ND
         for name, array in arrays.items():
             kind, size = f"{_KINDS[array.dtype.kind]}{8 * array.itemsize}", comm.allreduce(array.nbytes)
             shape = f'NumberOfComponents="{array.shape[1] if array.ndim > 1 else 1}"'
-            lines.append(f'<DataArray type="{kind}" Name={quoteattr(name)} {shape} format="appended" offset="{offset}"/>')
+            lines.append(
+                f'<DataArray type="{kind}" Name={quoteattr(name)} {shape} format="appended" offset="{offset}"/>'
+            )
             sections.append(_pieces(array, None if comm.rank else size))
             offset += 8 + size
         lines.append(f"</{group}>")

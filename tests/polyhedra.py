@@ -90,7 +90,9 @@ def exact_cell(row, points, box, radii=None, planes=(), periods=2):
 
 def faces_of(cells, row):
     faces = slice(*cells.face_offsets[row : row + 2])
-    return dict(zip(map(tuple, np.c_[cells.neighbor[faces], cells.image[faces]].tolist()), cells.face_area[faces], strict=True))
+    return dict(
+        zip(map(tuple, np.c_[cells.neighbor[faces], cells.image[faces]].tolist()), cells.face_area[faces], strict=True)
+    )
 
 
 def check_exactly(cells, box, rows, radii=None, planes=(), periods=2):

@@ -35,10 +35,23 @@ class Ghosts(NamedTuple):
     served: Array
 
 
-def _images(box: Box, extents: NDArray[np.float64], radius: float) -> NDArray[np.int64]:
-    """The periodic shifts that can bring a point within `radius` of another; `extents` has each rank's fractions."""
-    reach = np.ptp(extents, axis=(0, 1)) + radius * np.linalg.norm(np.linalg.inv(box.vectors), axis=0)
-    most = [math.floor(min(r + 1e-9, _MOST_IMAGES)) if wraps else 0 for r, wraps in zip(reach, box.periodic, strict=True)]
+def _spans(particles: Particles, bounds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How many periods all points span along each edge. `bounds` are those of the ranks that have any."""
+    world, box = particles.world, particles.box
+    if not len(bounds):
+        return np.zeros(3)
+    if box.is_upright:
+        return np.asarray(np.ptp(bounds, axis=(0, 1)) / box.vectors.diagonal())
+    lo, hi = extent_of(world.xp.stack(tuple(box.fraction(particles.positions, axis) for axis in range(3)), axis=1))
+    return np.asarray(world.max(hi) - world.min(lo))
+
+
+def _images(box: Box, spans: NDArray[np.float64], radius: float) -> NDArray[np.int64]:
+    """The periodic shifts that can bring a point within `radius` of another."""
+    reach = spans + radius * np.linalg.norm(np.linalg.inv(box.vectors), axis=0)
+    most = [
+        math.floor(min(r + 1e-9, _MOST_IMAGES)) if wraps else 0 for r, wraps in zip(reach, box.periodic, strict=True)
+    ]
     if math.prod(2 * m + 1 for m in most) > _MOST_IMAGES:
         raise InputError(f"ghosts within {radius:g} would come from more than {_MOST_IMAGES:,} images of the {box}")
     return np.array(list(itertools.product(*(range(-m, m + 1) for m in most))))
@@ -51,34 +64,35 @@ def _shifts(box: Box, images: NDArray[np.int64]) -> NDArray[np.float64]:
 def fetch(particles: Particles, radii: Array, limit: int | None, shifted: bool) -> Ghosts:
     """See `Particles.ghosts`."""
     world, box, positions, xp = particles.world, particles.box, particles.positions, particles.world.xp
-    fractions = xp.stack(tuple(box.fraction(positions, axis) for axis in range(3)), axis=1)
-    bounds, extents = np.array(world.comm.allgather([extent_of(positions), extent_of(fractions)])).swapaxes(0, 1)
-    del fractions
-    holders = np.flatnonzero(np.isfinite(bounds[:, 0, 0]))
-    largest = radii.max().item() if len(radii) else 0.0
-    images = _images(box, extents[holders] if len(holders) else np.zeros((1, 2, 3)), world.max(largest))
+    bounds = np.array(world.comm.allgather(extent_of(positions)))
+    holders, largest = np.flatnonzero(np.isfinite(bounds[:, 0, 0])), world.max(radii.max() if len(radii) else 0.0)
+    images = _images(box, _spans(particles, bounds[holders]), largest)
     shifts = _shifts(box, images)
     rounding = 2.0**-49 * (np.abs(bounds[holders]).max(initial=0) + np.abs(shifts).max())
 
-    # The images of ranks that come near this one, and then the balls that reach each.
+    # The images of ranks that come near this one; the points near those, which alone can ask or be asked for;
+    # and the balls that reach each image.
     ranks, numbers = np.repeat(holders, len(images)), np.tile(np.arange(len(images)), len(holders))
-    boxes = bounds[ranks] + shifts[numbers, None]
+    boxes, farthest = bounds[ranks] + shifts[numbers, None], largest + 4 * rounding
     gaps = np.maximum(boxes[:, 0] - bounds[world.rank, 1], bounds[world.rank, 0] - boxes[:, 1]).max(axis=1)
-    near = (gaps <= largest + 2 * rounding) & ((ranks != world.rank) | (shifted & images[numbers].any(axis=1)))
-    offsets, reached = Tree(world, boxes[near, 0], upper=boxes[near, 1], leaf=2).within(positions, radii + 2 * rounding)
-    askers, numbers = runs(xp, xp.diff(offsets)), xp.asarray(numbers[near])[reached]
+    near = (gaps <= farthest) & ((ranks != world.rank) | (shifted & images[numbers].any(axis=1)))
+    others = Tree(world, boxes[near, 0], upper=boxes[near, 1], leaf=2)
+    border = xp.flatnonzero(others._count(positions, xp.full(len(positions), farthest), 0))
+    offsets, reached = others.within(positions.take(border, axis=0), radii[border] + 2 * rounding)
+    askers, numbers = border[runs(xp, xp.diff(offsets))], xp.asarray(numbers[near])[reached]
     centers = positions.take(askers, axis=0) - xp.asarray(shifts).take(numbers, axis=0)
     groups = world.rank * len(images) + (numbers if shifted else 0 * numbers)
     centers, balls, groups, askers = world.shuffle(
         xp.asarray(ranks[near])[reached], centers, radii[askers] + rounding, groups, askers
     )
 
-    served, tree = xp.ones(len(positions), bool), Tree(world, positions if len(balls) else positions[:0])
+    served, tree = xp.ones(len(positions), bool), Tree(world, positions.take(border, axis=0))
     if limit is not None:
         refused = tree._count(centers, balls, limit) > limit
         served[world.shuffle(groups[refused] // len(images), askers[refused])[0]] = False
         centers, balls, groups = centers[~refused], balls[~refused], groups[~refused]
     items, groups = _answer(particles, tree, centers, balls, groups)
+    items = border[items]
     columns = (positions, particles.ids, *particles.arrays.values())
     copies, ids, *arrays, owners, numbers = world.shuffle(
         groups // len(images),

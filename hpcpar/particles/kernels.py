@@ -36,13 +36,11 @@ def _spread(x: int) -> int:
 
 
 @kernel
-def encode(i: int, keys: Array, positions: Array, groups: Array, bounds: Array) -> None:
-    """A position's place along Morton's curve, through the cube around its group's bounds."""
-    g, side, key = groups[i], 1e-300, 0
+def encode(i: int, keys: Array, positions: Array, groups: Array, bounds: Array, sides: Array) -> None:
+    """A position's place along Morton's curve, through a box with `sides` from the lower bounds of its group."""
+    g, key = groups[i], 0
     for k in range(3):
-        side = max(side, bounds[g, 1, k] - bounds[g, 0, k])
-    for k in range(3):
-        key = key << 1 | _spread(int((positions[i, k] - bounds[g, 0, k]) / side * _CELLS))
+        key = key << 1 | _spread(int((positions[i, k] - bounds[g, 0, k]) / sides[g, k] * _CELLS))
     keys[i] = key
 
 

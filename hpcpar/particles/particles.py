@@ -76,7 +76,9 @@ class Particles:
 
     def _send(self, owners: Array) -> None:
         if self.world.size > 1:
-            self.positions, self.ids, *moved = self.world.shuffle(owners, self.positions, self.ids, *self.arrays.values())
+            self.positions, self.ids, *moved = self.world.shuffle(
+                owners, self.positions, self.ids, *self.arrays.values()
+            )
             self.arrays.update(zip(self.arrays, moved, strict=True))
 
     def ghosts(self, radius: Any, *, limit: int | None = None, images: bool = True) -> Ghosts:

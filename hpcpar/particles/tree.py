@@ -72,8 +72,10 @@ class Tree:
             positions, bounds = self._lower.take(self.order[places], axis=0), xp.empty((len(starts), 2, 3))
             links = xp.stack((0 * ends, ends - sizes, ends), axis=1)
             world.apply(kernels.enclose, len(starts), bounds, 0, links, positions, positions, cost=100)
-        new = xp.empty(len(groups), np.int64)
-        world.apply(kernels.encode, len(new), new, positions, groups, bounds)
+        # Each side is doubled until the box is nearly a cube. So the curve's halvings leave no slivers.
+        new, sides = xp.empty(len(groups), np.int64), xp.maximum(bounds[:, 1] - bounds[:, 0], 1e-200)
+        sides = sides * xp.exp2(xp.rint(xp.log2(sides.max(axis=1, keepdims=True) / sides)))
+        world.apply(kernels.encode, len(new), new, positions, groups, bounds, sides)
         ranking = xp.argsort(new) if len(starts) == 1 else xp.lexsort(xp.stack((new, groups)))
         keys[places], self.order[places] = new[ranking], self.order[places][ranking]
 

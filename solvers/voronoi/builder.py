@@ -14,6 +14,7 @@ from hpcpar.solvers.voronoi import records
 from hpcpar.solvers.voronoi.kernels import build_cell, finish_cells
 from hpcpar.solvers.voronoi.layout import CROWDED, DONE, FACES, FULL, TWIN, Forest, Output, Sites, Space
 from hpcpar.solvers.voronoi.records import Records
+from hpcpar.solvers.voronoi.shelves import Shelves
 
 _CELLS_PER_THREAD, _CELLS_PER_GPU = 1 << 15, 1 << 19
 _WORDS, _WORDS_WITH_POLYGONS = 44, 260
@@ -24,9 +25,8 @@ _PAIRS = np.zeros((0, 2), np.int64)
 
 
 class Built(NamedTuple):
-    """What became of some sites."""
+    """What became of some sites, other than proven cells."""
 
-    proven: list[Records]
     unproven: list[Records]
     """The cells that other ranks may yet cut."""
     asks: NDArray[np.int64]
@@ -54,26 +54,29 @@ class Builder:
         self._words = _WORDS_WITH_POLYGONS if space.polygons else _WORDS
         self._batch = _CELLS_PER_GPU if world.device == "gpu" else _CELLS_PER_THREAD * min(world.threads, 16)
 
-    def build(self, forest: Forest, sites: Sites, report: Callable[[int], None] = lambda done: None) -> Built:
-        """The cells of the sites among the forest's points. `report` is told how many are done."""
+    def build(
+        self, forest: Forest, sites: Sites, proven: Shelves, report: Callable[[int], None] = lambda done: None
+    ) -> Built:
+        """Build the sites' cells among the forest's points, and shelve the proven. `report` is told how many are done."""
         world, xp, count = self._world, self._world.xp, len(sites.rows)
         space, trees = _on(xp, self._space), _on(xp, forest)
         words = xp.empty(self._words * min(count, self._batch), np.int64)
-        parts = [Built([], [], _PAIRS, _PAIRS, 0)]
+        parts = [Built([], _PAIRS, _PAIRS, 0)]
         for first in range(0, count, self._batch):
             batch = Sites(*(column[first : first + self._batch] for column in sites))
             indices = np.arange(first, first + len(batch.rows))
             output = _output(xp, len(indices), world.size, words)
             world.apply(build_cell, len(indices), space, trees, _on(xp, batch), output, cost=_COST)
             output = Output._make(map(world.to_host, (*output[:-2], words[: output.cursor[0].item()], words[:0])))
-            parts.append(_collect(output, indices, batch.rows, 0))
-            parts += self._finish(forest, sites, indices[(output.status != DONE) & (output.status != TWIN)])
+            parts.append(_collect(output, indices, batch.rows, proven, 0))
+            parts += self._finish(forest, sites, indices[(output.status != DONE) & (output.status != TWIN)], proven)
             report(first + len(indices))
-        proven, unproven, asks, twins, on_host = zip(*parts, strict=True)
-        lists = ([each for some in kind for each in some if len(each.rows)] for kind in (proven, unproven))
-        return Built(next(lists), next(lists), np.concatenate(asks), np.concatenate(twins), sum(on_host))
+        unproven, asks, twins, on_host = zip(*parts, strict=True)
+        return Built(
+            [each for some in unproven for each in some], np.concatenate(asks), np.concatenate(twins), sum(on_host)
+        )
 
-    def _finish(self, forest: Forest, sites: Sites, indices: NDArray[np.int64]) -> list[Built]:
+    def _finish(self, forest: Forest, sites: Sites, indices: NDArray[np.int64], proven: Shelves) -> list[Built]:
         """Build cells on the host's threads, with ever more room, until all fit."""
         parts, room, words, threads = [], _FIRST_ROOM, 2 * self._words, self._world.threads
         while len(indices):
@@ -83,19 +86,19 @@ class Builder:
             with ThreadPoolExecutor(threads) as pool:
                 for job in [pool.submit(finish_cells, s, room, self._space, forest, some, output) for s in shares]:
                     job.result()
-            parts.append(_collect(output, indices, some.rows, int(np.sum(output.status == DONE))))
+            parts.append(_collect(output, indices, some.rows, proven, int(np.sum(output.status == DONE))))
             room, words = room * (4 if CROWDED in output.status else 1), words * 4
             indices = indices[(output.status == CROWDED) | (output.status == FULL)]
         return parts
 
 
-def _collect(output: Output, indices: NDArray[np.int64], rows: NDArray[np.int64], on_host: int) -> Built:
+def _collect(
+    output: Output, indices: NDArray[np.int64], rows: NDArray[np.int64], proven: Shelves, on_host: int
+) -> Built:
     done, twins = output.status == DONE, output.status == TWIN
     asking = done & output.asks.any(axis=1) & (output.counts[:, FACES] > 0)
-    proven, unproven = (
-        records.pack(rows[kind], output.counts[kind], output.words, output.starts[kind])
-        for kind in (done & ~asking, asking)
-    )
+    proven.put(np.flatnonzero(done & ~asking), rows, output)
+    unproven = records.pack(rows[asking], output.counts[asking], output.words, output.starts[asking])
     cells, ranks = np.nonzero(np.unpackbits(output.asks[asking], axis=1, bitorder="little"))
     asks = np.c_[indices[asking][cells], ranks]
-    return Built([proven], [unproven], asks, np.c_[rows[twins], output.starts[twins]], on_host)
+    return Built([unproven], asks, np.c_[rows[twins], output.starts[twins]], on_host)

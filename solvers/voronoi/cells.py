@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from hpcpar.solvers.voronoi.layout import (
     periods,
 )
 from hpcpar.solvers.voronoi.records import NO_RECORDS, Records
+from hpcpar.solvers.voronoi.shelves import Shelves
 
 
 @dataclasses.dataclass
@@ -85,20 +87,23 @@ def _unpack(cells: Any, first_corners: Array, indices: Array, starts: Array, wor
             corners[first_corners[i] + c] = words[at + faces + c]
 
 
-def deliver(world: hp.World, built: list[Records], positions: Array, firsts: Array, unit: float, polygons: bool) -> Cells:
-    """Send each cell to the rank that gave its point. `firsts` has each rank's first row. Collective.
+def deliver(world: hp.World, shelves: Shelves, positions: Array, unit: float, polygons: bool) -> Cells:
+    """Send each cell to the rank that gave its point, emptying the shelves. Collective.
 
-    The cells' sizes go first, so that the records can follow a batch at a time, and `built` is emptied as they go.
+    The cells' sizes go first, so that each record can be put in its place as it comes.
     """
-    count, first = len(positions), int(firsts[world.rank])
-    built += [NO_RECORDS] * (world.max(len(built)) - len(built))
-    homes = [np.searchsorted(firsts, batch.rows, side="right") - 1 for batch in built]
-    coming = [world.shuffle(ranks, batch.rows, batch.counts) for ranks, batch in zip(homes, built, strict=True)]
+    count, first, built = len(positions), int(shelves.firsts[world.rank]), []
+    for shelf in range(shelves.count):
+        some = shelves.take(shelf)
+        built += some + [NO_RECORDS] * (world.max(len(some)) - len(some))
+    del some
     offsets = [np.zeros(count + 1 if polygons or kind == FACES else 1, np.int64) for kind in (FACES, VERTICES, CORNERS)]
-    for kind in range(3 if polygons else 1):
-        for rows, counts in coming:
+    for number in range(len(built)):
+        rows, counts = world.shuffle(shelves.homes(built[number].rows), *built[number][:2])
+        for kind in range(3 if polygons else 1):
             offsets[kind][rows - (first - 1)] = counts[:, kind]
-        np.cumsum(offsets[kind], out=offsets[kind])
+    for column in offsets:
+        np.cumsum(column, out=column)
     faces, vertices, corners = (int(column[-1]) for column in offsets)
     arrays: Any = (
         *(np.empty(count), np.empty((count, 3)), np.empty(count)),
@@ -107,9 +112,22 @@ def deliver(world: hp.World, built: list[Records], positions: Array, firsts: Arr
         np.empty(corners, np.int32),
     )
     while built:
-        batch, ranks, (rows, counts) = built.pop(), homes.pop(), coming.pop()
-        lines = batch.lines
-        if world.size > 1:
-            (lines,) = world.shuffle(np.repeat(ranks, records.lines_of(batch.counts)), lines)
-        _unpack(arrays, offsets[CORNERS], rows - first, records.starts_of(counts), lines.ravel(), unit)
+        for rows, starts, lines in _arrivals(world, shelves, built.pop()):
+            _unpack(arrays, offsets[CORNERS], rows - first, starts, lines.ravel(), unit)
     return Cells(first, positions, *arrays)
+
+
+def _arrivals(world: hp.World, shelves: Shelves, cells: Records) -> Iterator[tuple[Array, Array, Array]]:
+    """The rows, starts and lines of the cells that stay on this rank, and then of those that come to it."""
+    homes, starts = shelves.homes(cells.rows), records.starts_of(cells.counts)
+    staying = homes == world.rank
+    yield cells.rows[staying], starts[staying], cells.lines
+    if world.size > 1:
+        leaving = np.flatnonzero(~staying)
+        leaving = leaving[np.argsort(homes[leaving], kind="stable")]
+        sent = records.pack(
+            cells.rows[leaving], cells.counts.take(leaving, axis=0), cells.lines.ravel(), starts[leaving]
+        )
+        rows, counts = world.shuffle(homes[leaving], sent.rows, sent.counts)
+        (lines,) = world.shuffle(np.repeat(homes[leaving], records.lines_of(sent.counts)), sent.lines)
+        yield rows, records.starts_of(counts), lines

@@ -62,7 +62,9 @@ def bounding_planes(given: Any, box: hp.Box) -> NDArray[np.float64]:
             raise hp.InputError(f"the plane {plane.tolist()} must be finite, with a normal that is not zero")
         for name, edge, periodic in zip("xyz", box.vectors, box.periodic, strict=True):
             if periodic and abs(plane[:3] @ edge) > 1e-14 * np.abs(plane[:3]) @ np.abs(edge):
-                raise hp.InputError(f"the plane {plane.tolist()} crosses the periodic axis {name}; give that axis walls")
+                raise hp.InputError(
+                    f"the plane {plane.tolist()} crosses the periodic axis {name}; give that axis walls"
+                )
     return planes
 
 

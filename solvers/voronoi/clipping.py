@@ -40,6 +40,7 @@ from hpcpar.solvers.voronoi.layout import (
     Space,
     cross,
     dot,
+    index,
     plus,
     size,
     triple,
@@ -167,7 +168,7 @@ def cut(cell: Cell, new: int, exact: Exact | None) -> int:
     # These lists are made without branches, which could not be predicted.
     count = ties = 0
     for t in range(slots):
-        lists[DOOMED, count] = t
+        lists[DOOMED, index(count)] = t
         count += vertices[EXCESS, t] >= within
     if exact is not None:
         count, ties = _settle(cell, exact, new, count, beyond)
@@ -179,10 +180,10 @@ def cut(cell: Cell, new: int, exact: Exact | None) -> int:
         sure &= vertices[EXCESS, t] - 2 * weight * vertices[ERROR, t] > beyond
         for k in range(3):
             outer = cell.twins[4 * t + k]
-            lists[RIM, edges] = outer
+            lists[RIM, index(edges)] = outer
             edges += vertices[EXCESS, outer >> 2] < within
         vertices[ERROR, t], vertices[SQUARE, t] = -math.inf, 0.0
-        lists[FREE, spare + i] = t
+        lists[FREE, index(spare + i)] = t
     if exact is None and not sure:
         return UNSURE
     state[SPARE] += count
@@ -197,14 +198,14 @@ def _cap(cell: Cell, new: int, edges: int, exact: Exact | None) -> int:
     cell.state[SPARE] -= edges
     spare, sure = cell.state[SPARE], True
     for i in range(edges):
-        t, outer = lists[FREE, spare + i], lists[RIM, i]
+        t, outer = lists[FREE, index(spare + i)], lists[RIM, i]
         a, b = corners[outer + 1], corners[outer]
         corners[4 * t], corners[4 * t + 1], corners[4 * t + 2], corners[4 * t + 3] = a, b, new, a
         twins[4 * t], twins[outer] = outer, 4 * t
         cell.labels[LINK, a] = 4 * t + 2
     for i in range(edges):
-        t = lists[FREE, spare + i]
-        following = cell.labels[LINK, corners[4 * t + 1]]
+        t = lists[FREE, index(spare + i)]
+        following = index(cell.labels[LINK, corners[4 * t + 1]])
         twins[4 * t + 1], twins[following] = following, 4 * t + 1
         sure &= _place(cell, t, exact)
     return DONE if sure else UNSURE

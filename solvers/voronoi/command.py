@@ -74,4 +74,6 @@ def voronoi(
         vtk=vtk,
     )
     kind = "radical cells" if summary["radical"] else "cells"
-    options.world.print(f"{summary['cells']:,} {kind} in {summary['solve_seconds']:.3g} s; see {options.out / 'cells.h5'}")
+    options.world.print(
+        f"{summary['cells']:,} {kind} in {summary['solve_seconds']:.3g} s; see {options.out / 'cells.h5'}"
+    )

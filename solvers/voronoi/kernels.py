@@ -122,7 +122,7 @@ def build_cell(i: int, space: Space, forest: Forest, sites: Sites, output: Outpu
         hp.local_array(_HALF_EDGES, np.uint16),
         hp.local_array((3, _LIST), np.uint16),
         hp.local_array((MOST_NEAR, 4), np.float64),
-        hp.local_array((3, MOST_NEAR), np.int64),
+        hp.local_array((4, MOST_NEAR), np.int64),
         hp.local_array(_STACK, np.int64),
         hp.local_array(_STACK, np.float64),
     )
@@ -142,7 +142,7 @@ def finish_cells(indices: Array, room: int, space: Space, forest: Forest, sites:
         np.empty(4 * room, np.int64),
         np.empty((3, room + BLOCK), np.int64),
         np.empty((MOST_NEAR, 4), np.float64),
-        np.empty((3, MOST_NEAR), np.int64),
+        np.empty((4, MOST_NEAR), np.int64),
         np.empty(_STACK, np.int64),
         np.empty(_STACK, np.float64),
     )

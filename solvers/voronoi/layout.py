@@ -134,7 +134,7 @@ class Cell(NamedTuple):
     near: Array
     """n and |n|^2 of the nearest points."""
     tags: Array
-    """Their sources and images, and their order."""
+    """Their sources and images, their order, and the leaves that hold them."""
     stack: Array
     gaps: Array
 
@@ -178,6 +178,11 @@ def larger(a: float, b: float) -> float:
 
 def smaller(a: float, b: float) -> float:
     return a if a < b else b
+
+
+def index(i: int) -> int:
+    """`i`, which is not negative. Told so, the compiler drops its check for an index that counts from the end."""
+    return i & LAST_KEY
 
 
 def periods(key: int, axis: int) -> int:

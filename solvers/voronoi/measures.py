@@ -96,7 +96,10 @@ def _fan(cell: Cell, face: int) -> tuple[float, Vector, float]:
     """
     n, first = triple(cell.planes, face, 0), cell.labels[LINK, face]
     h, root = onward(cell, first), vertex(cell, first >> 2)
-    old, error = minus(vertex(cell, h >> 2), root), larger(cell.vertices[ERROR, first >> 2], cell.vertices[ERROR, h >> 2])
+    old, error = (
+        minus(vertex(cell, h >> 2), root),
+        larger(cell.vertices[ERROR, first >> 2], cell.vertices[ERROR, h >> 2]),
+    )
     total, moment, length = 0.0, (0.0, 0.0, 0.0), size(old)
     h = onward(cell, h)
     while h != first:
@@ -123,7 +126,9 @@ def _exact_fan(cell: Cell, exact: Exact, face: int) -> tuple[float, Vector]:
         height = slack(cell, exact, first >> 2, cell.corners[h + 1]) if edge else 0.0
         if height:
             weight = larger(dot(n, n) * edge * (height / homogeneous(cell, exact, h >> 2, 3)), _TINY)
-            moment = plus(plus(moment, weight, minus(vertex(cell, old >> 2), root)), weight, minus(vertex(cell, h >> 2), root))
+            moment = plus(
+                plus(moment, weight, minus(vertex(cell, old >> 2), root)), weight, minus(vertex(cell, h >> 2), root)
+            )
             total += weight
         old, h = h, onward(cell, h)
     return total, moment
@@ -132,7 +137,9 @@ def _exact_fan(cell: Cell, exact: Exact, face: int) -> tuple[float, Vector]:
 def may_be_degenerate(cell: Cell, h: int) -> bool:
     """Whether the two ends of an edge could be the same point."""
     a, b = h >> 2, cell.twins[h] >> 2
-    return bool(size(minus(vertex(cell, a), vertex(cell, b))) <= 4 * (cell.vertices[ERROR, a] + cell.vertices[ERROR, b]))
+    return bool(
+        size(minus(vertex(cell, a), vertex(cell, b))) <= 4 * (cell.vertices[ERROR, a] + cell.vertices[ERROR, b])
+    )
 
 
 def measure(cell: Cell, exact: Exact | None) -> int:

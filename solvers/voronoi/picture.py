@@ -56,7 +56,9 @@ def _figure(cut: Section, box: hp.Box, planes: Reals, edges: Reals, counts: Any,
     names = ["xyz"[way.argmax()] if way.max() > 1 - 1e-12 else f"along {way.round(2).tolist()}" for way in cut.frame]
     left.set(xlabel=names[0], ylabel=names[1], title=f"slice at {names[2]} = {cut.level:.6g}")
     right.bar(edges[:-1], counts, np.diff(edges), align="edge", color=palette(scale((edges[:-1] + edges[1:]) / 2)))
-    right.set(xscale="log" if wide else "linear", xlabel="volume", ylabel="cells", title="volumes, in the slice's colors")
+    right.set(
+        xscale="log" if wide else "linear", xlabel="volume", ylabel="cells", title="volumes, in the slice's colors"
+    )
     right.spines[["top", "right"]].set_visible(False)
     right.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     if not wide:

@@ -85,7 +85,11 @@ def record(cell: Cell, output: Output, index: int, polygons: bool, exact: Exact 
     if start + length > len(output.words):
         return FULL
     output.starts[index] = start
-    output.counts[index, FACES], output.counts[index, VERTICES], output.counts[index, CORNERS] = faces, vertices, corners
+    output.counts[index, FACES], output.counts[index, VERTICES], output.counts[index, CORNERS] = (
+        faces,
+        vertices,
+        corners,
+    )
     for k in range(HEADER):
         output.reals[start + k] = cell.site[RESULTS + k]
     start += HEADER

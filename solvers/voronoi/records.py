@@ -15,7 +15,7 @@ WIDTH = 4
 
 
 class Records(NamedTuple):
-    """Cells in the order of their rows, with their records (see `Output`) end to end. On the host."""
+    """Cells with their records (see `Output`) end to end. On the host."""
 
     rows: NDArray[np.int64]
     counts: NDArray[np.int32]
@@ -50,13 +50,12 @@ def _copy_runs(target: Array, to: Array, source: Array, starts: Array, lengths: 
             target[first + np.uint64(k)] = source[begin + np.uint64(k)]
 
 
-def pack(rows: NDArray[np.int64], counts: NDArray[np.int32], words: NDArray[np.int64], starts: Array) -> Records:
-    """The cells whose records lie at `starts` among some words."""
-    order = np.argsort(rows)
-    counts = counts.take(order, axis=0)
-    lines = np.zeros((lines_of(counts).sum(), WIDTH), np.int64)
-    _copy_runs(lines.ravel(), starts_of(counts), words, starts[order], lengths_of(counts))
-    return Records(rows[order], counts, lines)
+def pack(rows: Array, counts: Array, words: Array, starts: Array, room: Array = None) -> Records:
+    """The cells whose records lie at `starts` among some words; if `room` is given, in its first lines."""
+    needed = lines_of(counts).sum()
+    lines = np.empty((needed, WIDTH), np.int64) if room is None else room[:needed]
+    _copy_runs(lines.ravel(), starts_of(counts), words, starts, lengths_of(counts))
+    return Records(rows, counts, lines)
 
 
 def neighbors(records: Records) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -48,6 +48,7 @@ from hpcpar.solvers.voronoi.layout import (
     Space,
     Vector,
     dot,
+    index,
     larger,
     minus,
     size,
@@ -58,7 +59,8 @@ from hpcpar.solvers.voronoi.layout import (
 from hpcpar.solvers.voronoi.planes import set_neighbor, viewpoint
 
 View = tuple[Vector, Vector]
-_SOURCE, _IMAGE, _ORDER = range(3)
+_SOURCE, _IMAGE, _ORDER, _LEAVES = range(4)
+_QUEUE, _WRAP = _ORDER, MOST_NEAR - 1
 _SURELY_NEEDED = 20
 """So many of the nearest points are tried before asking how far the cell still reaches."""
 
@@ -121,36 +123,51 @@ def _image(ranges: tuple[tuple[int, int], ...], number: int) -> int:
     return image
 
 
+def _leaves_within(cell: Cell, forest: Forest, view: View, square: float) -> int:
+    """List the leaves that come nearer than a distance. Returns their number, or -1 if they are too many.
+
+    The search is by breadth and has no branches, so that the processor can work on several nodes at once.
+    """
+    tags, links, head, tail, leaves = cell.tags, forest.links, 0, 0, 0
+    for tree in range(RANKS):
+        if forest.roots[tree] >= 0:
+            child = links[forest.roots[tree], CHILD]
+            tags[_QUEUE, tail], tags[_LEAVES, leaves] = child, forest.roots[tree]
+            tail, leaves = tail + (child > 0), leaves + (child == 0)
+    while head < tail:
+        if max(tail - head, leaves) + 2 >= MOST_NEAR:
+            return -1
+        first, head = index(tags[_QUEUE, head & _WRAP]), head + 1
+        for k in range(2):
+            node = index(first + k)
+            near, child = _gap(forest, node, view) < square, links[node, CHILD]
+            tags[_QUEUE, tail & _WRAP], tags[_LEAVES, leaves & _WRAP] = child, node
+            tail, leaves = tail + (near & (child > 0)), leaves + (near & (child == 0))
+    return leaves
+
+
 def _gather(cell: Cell, space: Space, forest: Forest, square: float) -> int:
     """List the points nearer than a distance. Returns their number, or -1 if they are too many."""
-    near, tags, stack, links = cell.near, cell.tags, cell.stack, forest.links
+    near, tags, links = cell.near, cell.tags, forest.links
     ranges, images = _images(cell, space, square)
     count = 0
     for number in range(images):
         image = _image(ranges, number)
-        view, depth, first = viewpoint(_site(cell), space, image), 0, count
-        for tree in range(RANKS):
-            stack[depth] = forest.roots[tree]
-            depth += forest.roots[tree] >= 0
-        while depth:
-            depth -= 1
-            node = stack[depth]
-            child = links[node, CHILD]
-            if child:
-                stack[depth] = child
-                depth += _gap(forest, child, view) < square
-                stack[depth] = child + 1
-                depth += _gap(forest, child + 1, view) < square
-                continue
+        view, first = viewpoint(_site(cell), space, image), count
+        leaves = _leaves_within(cell, forest, view, square)
+        if leaves < 0:
+            return -1
+        for leaf in range(leaves):
             if count + LEAF >= MOST_NEAR:
                 return -1
-            for source in range(links[node, START], links[node, STOP]):
-                n = _seen(forest.points, source, 0, view)
-                near[count, 0], near[count, 1], near[count, 2], near[count, 3] = n[0], n[1], n[2], dot(n, n)
-                tags[_SOURCE, count] = source
+            node = index(tags[_LEAVES, leaf])
+            for source in range(index(links[node, START]), links[node, STOP]):
+                n = _seen(forest.points, index(source), 0, view)
+                tags[_SOURCE, count & _WRAP] = source
                 count += dot(n, n) < square
-        for i in range(first, count):
-            tags[_IMAGE, i] = image
+        for i in range(index(first), count):
+            n = _seen(forest.points, index(tags[_SOURCE, i]), 0, view)
+            near[i, 0], near[i, 1], near[i, 2], near[i, 3], tags[_IMAGE, i] = n[0], n[1], n[2], dot(n, n), image
     return count
 
 
@@ -160,18 +177,18 @@ def _sort(cell: Cell, count: int, square: float) -> None:
     for shell in range(BUCKETS + 1):
         firsts[shell] = 0
     for i in range(count):
-        firsts[int(cell.near[i, 3] * scale) + 1] += 1
+        firsts[index(int(cell.near[i, 3] * scale) + 1)] += 1
     for shell in range(BUCKETS):
         firsts[shell + 1] += firsts[shell]
     for i in range(count):
-        shell = int(cell.near[i, 3] * scale)
-        cell.tags[_ORDER, firsts[shell]] = i
+        shell = index(int(cell.near[i, 3] * scale))
+        cell.tags[_ORDER, index(firsts[shell])] = i
         firsts[shell] += 1
 
 
 def _try(cell: Cell, space: Space, forest: Forest, source: int, image: int, n: Vector, exact: Exact | None) -> int:
     """Cut the cell by a point's image."""
-    row, slot = forest.rows[source], cell.state[PLANES]
+    row, slot = forest.rows[source], index(cell.state[PLANES])
     if row == cell.state[ROW]:
         present = image == NO_IMAGE
         for side in range(6):
@@ -199,13 +216,20 @@ def cut_by_nearest(cell: Cell, space: Space, forest: Forest, guess: float, exact
         square, shrinking = square * shrinking, shrinking * shrinking
     if count < 0:
         return DONE, 0.0
+    for i in range(count if space.heaviest > 0 else 0):  # a radical cell may be gone before its twin's turn
+        row = forest.rows[cell.tags[_SOURCE, i]]
+        if size(triple(cell.near, i, 0)) <= space.resolution and row != cell.state[ROW]:
+            cell.state[OTHER] = row
+            return TWIN, 0.0
     _sort(cell, count, square)
     danger = math.inf
     for place in range(count):
-        i = cell.tags[_ORDER, place]
+        i = index(cell.tags[_ORDER, place])
         if cell.near[i, 3] > danger + square / (BUCKETS - 1):
             break
-        status = _try(cell, space, forest, cell.tags[_SOURCE, i], cell.tags[_IMAGE, i], triple(cell.near, i, 0), exact)
+        status = _try(
+            cell, space, forest, index(cell.tags[_SOURCE, i]), cell.tags[_IMAGE, i], triple(cell.near, i, 0), exact
+        )
         if status > MISSED:
             return status, 0.0
         if place == _SURELY_NEEDED or (status == DONE and place > _SURELY_NEEDED):
@@ -232,7 +256,9 @@ def _threatens(cell: Cell, forest: Forest, node: int, view: View, cleared: float
     return count > 0
 
 
-def sweep(cell: Cell, space: Space, forest: Forest, cleared: float, known: float, asks: Array, exact: Exact | None) -> int:
+def sweep(
+    cell: Cell, space: Space, forest: Forest, cleared: float, known: float, asks: Array, exact: Exact | None
+) -> int:
     """Cut by all points from the square distance `cleared` on; then set a bit of `asks` for each rank in question."""
     stack, gaps, links = cell.stack, cell.gaps, forest.links
     danger = _danger(cell, space)

@@ -52,7 +52,9 @@ def cut(world: hp.World, cells: Cells, box: hp.Box, radii: Reals | None) -> Sect
     for period in range(-most[axis], most[axis] + 1):
         near = np.flatnonzero((np.abs(heights + period * edges[axis, 2]) <= cells.reach * 1.001) & (cells.volume > 0))
         weights = np.zeros(len(near)) if radii is None else radii[near]
-        sites = np.c_[cells.position[near] @ frame.T + period * edges[axis], weights, cells.volume[near], cells.reach[near]]
+        sites = np.c_[
+            cells.position[near] @ frame.T + period * edges[axis], weights, cells.volume[near], cells.reach[near]
+        ]
         for periods in itertools.product(*(range(-m, m + 1) for m in most[across])):
             moved = sites + np.r_[periods @ edges[across], 0, 0, 0]
             found.append(moved[_meets(moved, whole)])

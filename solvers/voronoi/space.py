@@ -31,8 +31,9 @@ def unit_for(box: hp.Box, largest_radius: float) -> float:
 
 
 def in_units(values: Any, unit: float) -> Any:
-    """Values over the unit, on either device. That is exact for all but those below 1e-32 of it."""
-    return np.rint(values / unit / GRAIN) * GRAIN
+    """Values over the unit. That is exact for all but those below 1e-32 of it."""
+    grains = np.asarray(values / (unit * GRAIN))
+    return np.multiply(np.rint(grains, out=grains), GRAIN, out=grains)
 
 
 def _terms(normal: list[Fraction]) -> Reals:

@@ -11,6 +11,7 @@ import hpcpar as hp
 from hpcpar.io.together import together
 from hpcpar.solvers.voronoi import checks, proof, space
 from hpcpar.solvers.voronoi.cells import Cells, deliver
+from hpcpar.solvers.voronoi.shelves import Shelves, shelves_for
 
 
 def tessellate(
@@ -56,17 +57,19 @@ def tessellate(
     unit = space.unit_for(box, largest)
     region = space.describe(box, bounds, unit, largest, bool(polygons))
     show = (lambda done: report(min(done * world.size / rows.total, 0.99))) if report else lambda done: None
-    outcome = proof.build_all(_spread(world, box, positions, radii, unit), region, show)
+    most = rows.total // world.size
+    shelves = Shelves(np.r_[rows.firsts, rows.total], most * (6 if polygons else 1), shelves_for(most))
+    outcome = proof.build_all(_spread(world, box, positions, radii if largest else None, unit), region, shelves, show)
     rows.refuse_twins(outcome.twins)
-    cells = deliver(world, outcome.cells, positions, rows.firsts, unit, bool(polygons))
+    cells = deliver(world, shelves, positions, unit, bool(polygons))
     cells.statistics.update(ghosts=world.max(outcome.ghosts), exact_cells=world.sum(outcome.on_host))
     return cells
 
 
 def _spread(world: hp.World, box: hp.Box, positions: Any, radii: Any, unit: float) -> hp.Particles:
     """The points in the kernels' unit, an equal number on each rank."""
-    points = space.in_units(np.c_[positions, radii], unit)
+    arrays = {} if radii is None else {"radius": space.in_units(radii, unit)}
     small = hp.Box.triclinic(box.origin / unit, box.vectors / unit, box.periodic)
-    particles = hp.Particles(world, small, points[:, :3], {"point": points})
+    particles = hp.Particles(world, small, space.in_units(positions, unit), arrays)
     particles.balance()
     return particles

@@ -123,7 +123,31 @@ def bundle(world):
         yield from (found.cameras, found.points, found.errors)
 
 
+def particles(world):
+    points = np.random.default_rng(world.rank).random((9 * (world.rank != 1), 3))
+    swarm = hp.Particles(world, hp.Box(periodic=(True, False, False)), points, {"v": points[:, ::-1]})
+    swarm.balance(world.xp.asarray(1 + points[:, 0]))
+    swarm.positions += swarm.arrays["v"] * world.xp.asarray([1.0, 0, 0])
+    swarm.migrate()
+    hp.Run(world, folder / f"swarm-{world.device}", state={"swarm": swarm}).finish()
+    hp.Run(world, folder / f"swarm-{world.device}", state={"swarm": swarm}).close()
+    ghosts = swarm.ghosts(0.4 * swarm.arrays["v"][:, 0])
+    yield from (swarm.positions, swarm.ids, ghosts.positions, ghosts.ids, ghosts.images, ghosts.arrays["v"])
+    yield from hp.Tree(world, swarm.positions, leaf=1).within(ghosts.positions, 0.5)
+
+
+def voronoi(world):
+    from hpcpar.solvers.voronoi import tessellate
+
+    points = np.random.default_rng(world.rank).random((4 if stand_in else 20_000, 3))
+    box = hp.Box(periodic=(True, False, False))
+    cells = tessellate(world.xp.asarray(points), box, world, radii=points[:, 0] / len(points), polygons=True)
+    assert cells.statistics["exact_cells"] < len(points) / 2
+    yield from (cells.volume, cells.centroid, cells.neighbor, cells.image, cells.face_area, cells.vertices)
+
+
 TOLERANCES = {halos: 0, reductions: 0, files: 0, kernels: 1e-6, ghosts: 0, tsunami: 1e-10, bundle: 1e-8}
+TOLERANCES |= {particles: 0, voronoi: 1e-12}
 assert not stand_in or sorted(gpu.comm.allgather(gpu._backend.index)) == sorted(np.arange(gpu.size) % 2)
 for part, rtol in TOLERANCES.items():
     if part.__name__ in sys.argv[2:]:

@@ -1,0 +1,63 @@
+"""Keep finished cells until all are done.
+
+Cells are built in the order of space, and wanted in that of the rows. Each shelf holds the cells of one run of every
+rank's rows, in memory of its own. So the result grows as the shelves are emptied, and the two are never held whole.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from hpcpar.solvers.voronoi import records
+from hpcpar.solvers.voronoi.layout import Array, Output
+from hpcpar.solvers.voronoi.records import WIDTH, Records
+
+_LINES = 20
+"""The room for a cell: twice what random points need, as pages that are never written cost nothing."""
+
+
+def shelves_for(cells: int) -> int:
+    """How many suit so many cells on a rank. Each is then large enough for the allocator to give it back."""
+    return min(max(cells >> 16, 1), 32)
+
+
+class Shelves:
+    """`count` shelves for about so many `cells`. `firsts` has each rank's first row, and then the number of rows."""
+
+    def __init__(self, firsts: Array, cells: int, count: int) -> None:
+        self.firsts, self.count, self._room = firsts, count, _LINES * cells // count
+        self._pages: list[list[tuple[Array, list[Records]]]] = [[] for _ in range(count)]
+
+    def homes(self, rows: Array) -> Array:
+        """The ranks that gave these rows."""
+        return (np.searchsorted(self.firsts, rows, side="right") - 1).astype(np.min_scalar_type(len(self.firsts)))
+
+    def put(self, chosen: Array, rows: Array, output: Output) -> None:
+        """Keep some of an output's cells."""
+        homes = self.homes(rows[chosen])
+        shelves = ((rows[chosen] - self.firsts[homes]) * self.count // np.diff(self.firsts)[homes]).astype(np.uint8)
+        chosen = chosen[np.argsort(shelves, kind="stable")]
+        edges = np.r_[0, np.cumsum(np.bincount(shelves, minlength=self.count))]
+        for pages, (lo, hi) in zip(self._pages, itertools.pairwise(edges), strict=True):
+            if lo == hi:
+                continue
+            counts = output.counts.take(chosen[lo:hi], axis=0)
+            used = sum(len(part.lines) for part in pages[-1][1]) if pages else 0
+            needed = records.lines_of(counts).sum()
+            if not pages or used + needed > len(pages[-1][0]):
+                used = 0
+                pages.append((np.empty((max(needed, self._room), WIDTH), np.int64), []))
+            page, parts = pages[-1]
+            parts.append(
+                records.pack(rows[chosen[lo:hi]], counts, output.words, output.starts[chosen[lo:hi]], page[used:])
+            )
+
+    def take(self, shelf: int) -> list[Records]:
+        """Empty a shelf."""
+        pages, self._pages[shelf], taken = self._pages[shelf], [], []
+        for page, parts in pages:
+            rows, counts, lines = zip(*parts, strict=True)
+            taken.append(Records(np.concatenate(rows), np.concatenate(counts), page[: sum(map(len, lines))]))
+        return taken
