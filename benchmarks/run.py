@@ -6,8 +6,10 @@ import bundle
 import checkpoints
 import layer
 import shallow_water
+import tessellation
 
 BENCHMARKS = layer.BENCHMARKS | checkpoints.BENCHMARKS | shallow_water.BENCHMARKS
+BENCHMARKS |= tessellation.BENCHMARKS
 BENCHMARKS |= bundle.BENCHMARKS
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -24,7 +24,9 @@ def test_the_kernels_compile(world, cuda, launches, tmp_path, monkeypatch):
     monkeypatch.setattr(hp, "init", lambda: world)
     tessellate(uniform(50), hp.Box(), world)
     example = runpy.run_path(str(ROOT / "examples/lennard_jones.py"))
-    assert set(launches) == kernels_in("hpcpar.solvers.voronoi") | kernels_in("hpcpar.particles") | {example["interact"]}
+    assert set(launches) == kernels_in("hpcpar.solvers.voronoi") | kernels_in("hpcpar.particles") | {
+        example["interact"]
+    }
     check(cuda, launches)
 
 

@@ -1,0 +1,84 @@
+"""Voronoi cells."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import HERE, ours, peak_megabytes, peer
+from layer import Rows
+
+import hpcpar as hp
+from hpcpar.solvers.voronoi import tessellate
+
+sys.path.append(str(HERE.parent / "validation"))
+from point_sets import lattice, plummer, uniform
+
+TORUS = hp.Box(periodic=True)
+
+
+def time_cells(world: hp.World, path: str) -> dict[str, float]:
+    """One call, for this rank's share of a file's points; and what that adds to the largest rank's memory."""
+    tessellate(uniform(2000, world.rank), TORUS, world)
+    before = peak_megabytes(world)
+    points = np.array(np.array_split(np.load(path, mmap_mode="r"), world.size)[world.rank])
+    world.comm.Barrier()
+    begun = time.perf_counter()
+    cells = tessellate(points, TORUS, world)
+    seconds = world.max(time.perf_counter() - begun)
+    assert abs(world.sum(cells.volume.sum()) - 1) < 1e-10
+    return {"seconds": seconds, "faces": world.sum(len(cells.neighbor)), "megabytes": peak_megabytes(world) - before}
+
+
+def saved(folder: str, points: np.ndarray) -> str:
+    np.save(path := Path(folder, f"{len(list(Path(folder).iterdir()))}.npy"), points)
+    return str(path)
+
+
+def voronoi() -> Rows:
+    ours(1, compile_all)
+    with tempfile.TemporaryDirectory() as folder:
+        even, cluster, fcc = (saved(folder, x) for x in (uniform(400_000), plummer(400_000), lattice("fcc", 32)))
+        runs = [
+            [ours(1, time_cells, even), peer("mdapy_cells.py", even), ours(1, time_cells, cluster)] for _ in range(3)
+        ]
+        crystal, peers_crystal = ours(1, time_cells, fcc), peer("mdapy_cells.py", fcc)
+    mine, theirs, clustered = (min(kind, key=lambda run: run["seconds"]) for kind in zip(*runs, strict=True))
+
+    def row(work: str, thousands: float, a: dict[str, float], name: str, b: dict[str, float]) -> tuple[str, ...]:
+        rates = [f"{thousands / run['seconds']:.0f} k cells/s; {run['faces']:,} faces" for run in (a, b)]
+        return f"Voronoi, {work}, one core", rates[0], f"{name}: {rates[1]}", f"{b['seconds'] / a['seconds']:.2f}x"
+
+    yield row("400,000 uniform points", 400, mine, "mdapy", theirs)
+    yield row("a Plummer sphere of 400,000", 400, clustered, "uniform", mine)
+    yield row("an exact FCC lattice of 131,072", 131.072, crystal, "mdapy", peers_crystal)
+
+
+def compile_all(world: hp.World) -> None:
+    """Fill the cache, so that no measurement counts the compiler's memory."""
+    tessellate(lattice("fcc", 4), TORUS, world)
+
+
+def voronoi_scaling() -> Rows:
+    ours(2, compile_all)
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = saved(folder, uniform(10**6)), saved(folder, uniform(10**7))
+        million, two, one = ours(2, time_cells, small), ours(2, time_cells, large), ours(1, time_cells, large)
+    work, seconds = "Voronoi, 10 M points on 2 ranks", two["seconds"]
+    yield work, f"{seconds:.1f} s", f"1 rank: {one['seconds']:.1f} s", f"{one['seconds'] / seconds / 2:.0%} efficiency"
+    yield (
+        f"{work}, time a cell",
+        f"{seconds / 10:.2f} us",
+        f"1 M points: {million['seconds']:.2f} us",
+        f"{seconds / 10 / million['seconds']:.2f}x",
+    )
+    yield (
+        f"{work}, memory",
+        f"{two['megabytes']:,.0f} MB a rank; {2 * two['megabytes'] * 2**20 / 1e7:.0f} bytes a cell",
+        f"1 rank: {one['megabytes']:,.0f} MB",
+        f"{two['megabytes'] / one['megabytes']:.2f}x",
+    )
+
+
+BENCHMARKS = {"voronoi": voronoi, "voronoi-scaling": voronoi_scaling}
