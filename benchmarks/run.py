@@ -3,6 +3,7 @@
 import sys
 
 import bundle
+import attention
 import checkpoints
 import layer
 import shallow_water
@@ -11,6 +12,7 @@ import tessellation
 BENCHMARKS = layer.BENCHMARKS | checkpoints.BENCHMARKS | shallow_water.BENCHMARKS
 BENCHMARKS |= tessellation.BENCHMARKS
 BENCHMARKS |= bundle.BENCHMARKS
+BENCHMARKS |= attention.BENCHMARKS
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")

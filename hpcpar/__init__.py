@@ -14,7 +14,9 @@ from hpcpar.io.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from hpcpar.comm.exchange import Exchange
+    from hpcpar.comm.ring import ring
     from hpcpar.comm.start import init
+    from hpcpar.comm.tree import tree_reduce
     from hpcpar.comm.world import World
     from hpcpar.device.kernel import compiled, kernel
     from hpcpar.grid.field import Field
@@ -50,7 +52,9 @@ __all__ = [
     "kernel",
     "local_array",
     "profile",
+    "ring",
     "save",
+    "tree_reduce",
 ]
 
 _STARTED = time.time()
@@ -71,7 +75,9 @@ _HOMES = {
     "init": "comm.start",
     "kernel": "device.kernel",
     "profile": "run.profile",
+    "ring": "comm.ring",
     "save": "grid.storage",
+    "tree_reduce": "comm.tree",
 }
 
 

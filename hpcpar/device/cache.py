@@ -32,7 +32,7 @@ def folder() -> Path:
 @functools.cache
 def _toolchain() -> bytes:
     digest = hashlib.sha256(repr((sys.version, numba.__version__, np.__version__)).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.digest()
 

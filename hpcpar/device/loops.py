@@ -49,6 +49,11 @@ def compile_function(function: Function) -> Any:
     return _entry(_translation(Variant(0))(function))
 
 
+def compile_together(*functions: Function) -> list[Any]:
+    """As `compile_function` for each, compiling the helpers that they share only once."""
+    return list(map(_entry, map(_translation(Variant(0)), functions)))
+
+
 def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
     """A function of (tiles, *args) that runs the kernel on every cell of an (n, ndim, 2) array of boxes."""
     translate = _translation(variant)

@@ -5,6 +5,7 @@ not mix with NumPy arrays. Kernels and asynchronous copies wait on a stream unti
 code that hands MPI a buffer too early sends stale values.
 """
 
+import contextlib
 import ctypes
 import functools
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import numpy as np
 from numba import cuda as simulator
 from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
 from numba.cuda.simulator.kernel import FakeCUDAKernel
+from raw_kernels import RawKernel  # noqa: F401
 
 launches = []
 """The name of each kernel that was launched."""
@@ -61,7 +63,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __getattr__(self, name):
         if name in ("shape", "strides", "dtype", "ndim", "size", "flags", "nbytes"):
             return getattr(self._values, name)
-        if name in ("ravel", "view", "reshape"):
+        if name in ("ravel", "view", "reshape", "transpose"):
             return lambda *args: ndarray(getattr(self._values, name)(*args))
         if name in ("min", "max", "sum", "any", "all", "take", "astype", "copy", "item", "argmax"):
             return functools.partial(_on_device, getattr(self._values, name))
@@ -107,10 +109,11 @@ def __getattr__(name):
     return functools.partial(_on_device, getattr(np, name))
 
 
+_PROPERTIES = {"name": b"stand-in", "totalGlobalMem": 2**33}
+_PROPERTIES |= {"major": 8, "multiProcessorCount": 4, "sharedMemPerBlockOptin": 99 * 1024}
 cuda = SimpleNamespace(
-    runtime=SimpleNamespace(
-        getDeviceCount=lambda: 2, getDeviceProperties=lambda index: {"name": b"stand-in", "totalGlobalMem": 2**33}
-    ),
+    Stream=SimpleNamespace(from_external=lambda stream: contextlib.nullcontext()),
+    runtime=SimpleNamespace(getDeviceCount=lambda: 2, getDeviceProperties=lambda index: _PROPERTIES),
     Device=lambda index: SimpleNamespace(use=lambda: None),
     get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=_synchronize),
     alloc_pinned_memory=bytearray,

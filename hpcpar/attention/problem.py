@@ -1,0 +1,184 @@
+"""Check one rank's arguments, and put them in the form that the kernels take."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
+
+import numpy as np
+
+from hpcpar.comm.agreement import Refusal
+from hpcpar.device.attention import FAR, Rule, check_dim, wide
+from hpcpar.device.base import Array
+from hpcpar.io.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcpar.comm.world import World
+
+Side = tuple[Array, ...]
+"""Labels, as (1 + batch, tokens), then arrays with tokens along their third axis."""
+
+
+class Options(TypedDict, total=False):
+    """The keywords that `hpcpar.attention` describes."""
+
+    positions: Any
+    causal: bool
+    window: int | None
+    documents: Any
+    scale: float | None
+    key_positions: Any
+    key_documents: Any
+
+
+class Problem(NamedTuple):
+    """`queries` are (labels, q), for a backward pass followed by (dout, lse, delta); `keys` are (labels, k, v)."""
+
+    rule: Rule
+    queries: Side
+    keys: Side
+
+
+def check_array(world: World, name: str, array: Any, axes: int = 4) -> None:
+    """Refuse what is not one of the device's arrays of floats."""
+    if isinstance(array, Refusal):
+        raise InputError(array.reason)
+    if not isinstance(array, world.xp.ndarray):
+        kind = f"{type(array).__module__}.{type(array).__name__}"
+        cure = "use hpcpar.torch" if kind.startswith("torch") else "make it with world.xp.asarray(...)"
+        raise InputError(f"{name} must be a {world.xp.__name__} array, not a {kind}; {cure}")
+    if array.ndim != axes:
+        raise InputError(f"{name} must be (batch, heads, tokens{', dim' * (axes == 4)}), not of shape {array.shape}")
+    types = ["float32", "float64", *["float16", "bfloat16"] * (world.device == "gpu")]
+    if array.dtype.name not in types or not array.dtype.isnative:
+        raise InputError(f"{name} is of type {array.dtype}, but a {world.device.upper()} takes {', '.join(types)}")
+
+
+def check_keys(world: World, k: Any, v: Any) -> dict[str, Any]:
+    """Refuse keys and values that do not belong together. Returns what all ranks must agree on."""
+    check_array(world, "k", k)
+    check_array(world, "v", v)
+    if k.shape[:3] != v.shape[:3] or k.dtype != v.dtype:
+        raise InputError(
+            f"k and v must have one batch, heads, tokens and type, but are {k.shape} {k.dtype} and {v.shape} {v.dtype}"
+        )
+    if 0 in (*k.shape[:2], k.shape[3], v.shape[3]):
+        raise InputError(f"only the number of tokens may be 0, but k is {k.shape} and v is {v.shape}")
+    check_dim(world.device, max(k.shape[3], v.shape[3]))
+    return {"batch": len(k), "key heads": k.shape[1], "dim": k.shape[3], "value dim": v.shape[3], "type": k.dtype.name}
+
+
+def check_arrays(world: World, q: Any, k: Any, v: Any) -> dict[str, Any]:
+    """As `check_keys`, with queries."""
+    check_array(world, "q", q)
+    settings = check_keys(world, k, v)
+    if (len(q), q.shape[3], q.dtype) != (len(k), k.shape[3], k.dtype):
+        raise InputError(
+            f"q and k must have one batch, dim and type, but are {q.shape} {q.dtype} and {k.shape} {k.dtype}"
+        )
+    if q.shape[1] % k.shape[1] or not q.shape[1]:
+        raise InputError(
+            f"q's {q.shape[1]} heads must be a multiple of k's {k.shape[1]}; the axes are (batch, heads, tokens, dim)"
+        )
+    return settings | {"heads": q.shape[1]}
+
+
+def make_rule(dim: int, causal: Any, window: Any, scale: Any) -> tuple[Rule, dict[str, Any]]:
+    """The rule, and what all ranks must agree on."""
+    if not isinstance(causal, bool | np.bool_):
+        raise InputError(f"causal must be True or False, not {causal!r}")
+    if window is not None and (isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < 1):
+        raise InputError(f"window must be a whole number, at least 1, or None, not {window!r}")
+    if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
+        raise InputError(f"scale must be a finite number or None, not {scale!r}")
+    farthest = FAR if window is None else min(int(window) - 1, FAR)
+    rule = Rule(0 if causal else -farthest, farthest, dim**-0.5 if scale is None else float(scale))
+    return rule, {"causal": bool(causal), "window": window and int(window), "scale": rule.scale}
+
+
+def integers(world: World, name: str, values: Any, shapes: list[tuple[int, ...]], kinds: str = "iu") -> Array:
+    """`values` on the device, if they are whole numbers in one of these shapes."""
+    try:
+        array = world.xp.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of whole numbers: {error}") from None
+    if array.shape not in shapes:
+        allowed = " or ".join(map(str, shapes))
+        raise InputError(f"{name} must be of shape {allowed}, for this rank's tokens only, not {array.shape}")
+    if array.size and (array.dtype.kind not in kinds or not np.can_cast(array.dtype, np.int64)):
+        raise InputError(
+            f"{name} must hold {'booleans or ' * ('b' in kinds)}integers that fit int64, not {array.dtype}"
+        )
+    return array
+
+
+def make_labels(world: World, like: Array, positions: Any, documents: Any, prefix: str = "") -> Array:
+    """The labels of an array's tokens; 0 for what is None."""
+    batch, tokens = len(like), like.shape[2]
+    labels = world.xp.zeros((1 + batch, tokens), np.int64)
+    if positions is not None:
+        labels[0] = integers(world, f"{prefix}positions", positions, [(tokens,)])
+    if documents is not None:
+        labels[1:] = integers(world, f"{prefix}documents", documents, [(tokens,), (batch, tokens)])
+    return labels
+
+
+def documents_of(world: World, k: Array, valid: Any) -> Array:
+    """Keys that are not `valid` as padding."""
+    if valid is None:
+        return None
+    return (integers(world, "valid", valid, [(len(k), k.shape[2]), (k.shape[2],)], "biu") != 0).astype(np.int64) - 1
+
+
+def pose(
+    world: World, q: Any, k: Any, v: Any, alone: bool, **options: Unpack[Options]
+) -> tuple[Problem, dict[str, Any]]:
+    """The problem, and what all ranks must agree on. On a rank `alone`, the queries default to the last tokens."""
+    if unknown := options.keys() - Options.__annotations__:
+        raise InputError(f"there is no option {min(unknown)}; there are {', '.join(Options.__annotations__)}")
+    settings = check_arrays(world, q, k, v)
+    rule, chosen = make_rule(q.shape[3], options.get("causal", False), options.get("window"), options.get("scale"))
+    positions, key_positions = options.get("positions"), options.get("key_positions")
+    documents, key_documents = options.get("documents"), options.get("key_documents")
+    n, m = q.shape[2], k.shape[2]
+    if positions is None and rule.by_position:
+        if not alone or key_positions is not None:
+            raise InputError(
+                "a causal mask or a window needs `positions`, such as from shard_positions(world, n_tokens)"
+            )
+        positions, key_positions = world.xp.arange(m - n, m), None if n == m else world.xp.arange(m)
+    for name, for_queries, for_keys in ("positions", positions, key_positions), ("documents", documents, key_documents):
+        if n != m and for_queries is not None and for_keys is None:
+            raise InputError(f"q has {n} tokens but k has {m}, so `{name}` needs `key_{name}` beside it")
+    labels = key_labels = make_labels(world, q, positions, documents)
+    if n != m or key_positions is not None or key_documents is not None:
+        key_positions = positions if key_positions is None else key_positions
+        key_labels = make_labels(world, k, key_positions, documents if key_documents is None else key_documents, "key_")
+    given = {
+        f"use of {name}": options.get(name) is not None for name in ("documents", "key_positions", "key_documents")
+    }
+    return Problem(rule, (labels, q), (key_labels, k, v)), settings | chosen | given
+
+
+def pose_backward(
+    world: World, dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, alone: bool, **options: Unpack[Options]
+) -> tuple[Problem, dict[str, Any]]:
+    """As `pose`."""
+    problem, settings = pose(world, q, k, v, alone, **options)
+    shape, exact = (*q.shape[:3], v.shape[3]), wide(q.dtype)
+    for name, array, wanted, dtype in [
+        ("dout", dout, shape, q.dtype),
+        ("out", out, shape, q.dtype),
+        ("lse", lse, shape[:3], exact),
+    ]:
+        check_array(world, name, array, len(wanted))
+        if (array.shape, array.dtype) != (wanted, dtype):
+            raise InputError(
+                f"{name} must be {wanted} {dtype}, as in the forward pass, not {array.shape} {array.dtype}"
+            )
+    if world.device == "cpu":
+        delta = np.einsum("...d,...d", dout, out, dtype=np.float64).astype(exact)  # without an array of the products
+    else:
+        delta = (dout.astype(exact, copy=False) * out.astype(exact, copy=False)).sum(axis=-1)
+    return problem._replace(queries=(*problem.queries, dout, lse, delta)), settings

@@ -1,0 +1,102 @@
+"""How far each block must travel, and whether keys or queries should. Plain data: no MPI.
+
+A rank's tokens are cut into two *pieces*, where their positions jump, as the zigzag layout's do. All ranks' first
+pieces travel in one lane of the ring, and their second pieces in another. Under a causal mask the late pieces are
+of use to lower ranks only; and under a window the two lanes run in opposite directions. Pieces that are needed
+nearby on both sides go both ways, in a lane for each.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcpar.comm.ring import Route
+from hpcpar.device.attention import FAR, Rule
+from hpcpar.io.errors import InputError
+
+QUERIES, KEYS = range(2)
+COUNT, FIRST, LAST, LEAST, MOST = range(5)
+"""What is known of a piece: its tokens; and, but for padding, the range of their positions and documents."""
+Survey = NDArray[np.int64]
+"""That for all pieces, as (ranks, queries or keys, piece, 5)."""
+
+
+class Plan(NamedTuple):
+    """Which side travels, the one or two routes of each piece, and the tokens in each rank's pieces."""
+
+    side: int
+    routes: tuple[tuple[Route, ...], ...]
+    counts: NDArray[np.int64]
+
+
+def describe(labels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The two pieces of one side of one rank."""
+    jumps = np.abs(np.diff(labels[0]))
+    cut = int(np.argmax(jumps)) + 1 if jumps.max(initial=0) > 1 else (labels.shape[1] + 1) // 2
+    pieces = []
+    for positions, documents in ((piece[0], piece[1:]) for piece in np.split(labels, [cut], axis=1)):
+        real = documents >= 0
+        seen = real.any(axis=0)
+        ends = positions.min(where=seen, initial=FAR), positions.max(where=seen, initial=-FAR)
+        least = documents.min(where=real, initial=np.iinfo(np.int64).max)
+        pieces.append([len(positions), *ends, least, documents.max(initial=-1)])
+    return np.array(pieces, np.int64)
+
+
+def check_distinct(survey: Survey, rule: Rule) -> None:
+    """Refuse the usual slip, that every rank counts its tokens from 0. Positions may restart only with documents."""
+    keys = survey[:, KEYS]
+    first, least, most = keys[..., FIRST].min(axis=1), keys[..., LEAST].min(axis=1), keys[..., MOST].max(axis=1)
+    holders: dict[tuple[int, int], int] = {}
+    for rank in np.flatnonzero(least == most).tolist() if rule.by_position else ():
+        if (other := holders.setdefault((first[rank], least[rank]), rank)) != rank:
+            raise InputError(
+                f"ranks {other} and {rank} both hold position {first[rank]}; positions count from the start of the "
+                "whole sequence, as those from shard_positions do"
+            )
+
+
+def _meetings(survey: Survey, rule: Rule) -> NDArray[np.bool_]:
+    """Whether each piece of queries may see any of each piece of keys, as (rank, piece, rank, piece)."""
+    q, k = np.moveaxis(survey[:, QUERIES], -1, 0)[..., None, None], np.moveaxis(survey[:, KEYS], -1, 0)
+    near = (q[LAST] - rule.nearest >= k[FIRST]) & (q[FIRST] - rule.farthest <= k[LAST])
+    return np.asarray(near & (q[MOST] >= k[LEAST]) & (k[MOST] >= q[LEAST]))
+
+
+def _token_hops(routes: tuple[Route, ...], counts: NDArray[np.int64]) -> int:
+    return sum(int(counts @ route.hops) for route in routes)
+
+
+def _routes(needed: NDArray[np.bool_], counts: NDArray[np.int64]) -> tuple[Route, ...]:
+    """The cheapest way, given whether each rank's piece is needed on each rank."""
+    size = len(needed)
+    ranks = np.arange(size, dtype=np.int32)
+
+    def route(direction: int, reach: int) -> Route:
+        distances = direction * (ranks - ranks[:, None]) % size
+        return Route(direction, tuple((distances * (needed & (distances <= reach))).max(axis=1).tolist()))
+
+    ways = [(route(-1, size),), (route(1, size),), (route(1, size // 2), route(-1, (size - 1) // 2))]
+    return min(ways, key=lambda way: _token_hops(way, counts))
+
+
+def plan(survey: Survey, rule: Rule, costs: tuple[float, float]) -> Plan:
+    """The plan that sends the fewest bytes, if a hop costs so many for a query and for a key; inf rules one out."""
+    return _plan(survey.tobytes(), rule, costs)
+
+
+@functools.lru_cache(maxsize=16)  # a model asks for the same in every layer
+def _plan(data: bytes, rule: Rule, costs: tuple[float, float]) -> Plan:
+    survey = np.frombuffer(data, np.int64).reshape(-1, 2, 2, 5)
+    check_distinct(survey, rule)
+    meetings = _meetings(survey, rule)
+    needs = {KEYS: meetings.any(axis=1).transpose(2, 1, 0), QUERIES: meetings.any(axis=3).transpose(1, 0, 2)}
+    plans = []
+    for side in (side for side in needs if costs[side] < np.inf):
+        counts = survey[:, side, :, COUNT]
+        plans.append(Plan(side, tuple(map(_routes, needs[side], counts.T)), counts))
+    return min(plans, key=lambda p: costs[p.side] * sum(map(_token_hops, p.routes, p.counts.T)))

@@ -1,0 +1,55 @@
+"""Tree attention (Shyam et al., 2024): every rank attends to its own keys, and only the results travel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from hpcpar.attention import local
+from hpcpar.attention.problem import Problem, check_keys, documents_of, pose
+from hpcpar.comm import tree
+from hpcpar.comm.agreement import agreed
+from hpcpar.device.base import Array
+from hpcpar.io.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcpar.comm.world import World
+
+
+def decode(world: World, posed: Callable[[], tuple[Problem, dict[str, Any]]]) -> Array:
+    """The output for the problem that `posed` returns."""
+
+    def check() -> tuple[Problem, dict[str, Any]]:
+        problem, settings = posed()
+        return problem, settings | {"number of queries": problem.queries[1].shape[2]}
+
+    problem = agreed(world, "tree attention", check)
+    partial = local.attend(world, problem)
+    out, _ = tree.reduce(world, "Tree attention", partial, local.merge) if world.size > 1 else partial
+    return out.astype(problem.queries[1].dtype, copy=False)
+
+
+def tree_attention(
+    world: World, q: Array, k: Array, v: Array, valid: Any = None, scale: float | None = None, **options: Any
+) -> Array:
+    """The output of queries that every rank holds, over all ranks' keys; the same bits on every rank. Collective.
+
+    `valid` is (batch, tokens), and false for the keys of this rank that are to be left out. The other options are
+    `ring_attention`'s, with `key_positions` and `key_documents` for this rank's keys.
+    """
+
+    def posed() -> tuple[Problem, dict[str, Any]]:
+        for name in ("positions", "documents"):
+            if options.get(name) is not None and options.get(f"key_{name}") is None:
+                raise InputError(f"`{name}` are the queries' own here, and need `key_{name}` beside them")
+        given = dict(options, scale=scale)
+        if valid is not None:
+            if options.get("key_documents") is not None:
+                raise InputError("give `valid` or `key_documents`, not both; a negative document is left out")
+            check_keys(world, k, v)
+            given["key_documents"] = documents_of(world, k, valid)
+        problem, settings = pose(world, q, k, v, world.size == 1, **given)
+        del settings["use of key_documents"]  # only some ranks may have keys to leave out
+        return problem, settings
+
+    return decode(world, posed)

@@ -1,0 +1,155 @@
+"""All-to-all over heads (DeepSpeed-Ulysses; Jacobs et al., 2023), alone or inside a ring (Fang and Zhao, 2024).
+
+Each rank trades all heads of its own tokens for some heads of all tokens, attends, and trades back.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcpar.attention import local, routes
+from hpcpar.attention import ring as rings
+from hpcpar.attention.layout import Span, head_shares
+from hpcpar.attention.local import Partial
+from hpcpar.attention.problem import Options, Problem, Side, pose, pose_backward
+from hpcpar.attention.routes import COUNT, FIRST, KEYS, QUERIES
+from hpcpar.comm.agreement import agreed
+from hpcpar.comm.transport import Plan, transfer
+from hpcpar.device.base import Array, Box
+from hpcpar.io.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcpar.comm.world import World
+
+
+def places(pieces: NDArray[np.int64]) -> list[list[tuple[Span, Span]]]:
+    """For each rank's pieces, where they lie on that rank, and among all tokens once those are in order."""
+    counts = pieces[..., COUNT]
+    order = np.argsort(pieces[..., FIRST], axis=None, kind="stable")
+    ends = np.empty_like(counts)
+    ends.flat[order] = np.cumsum(counts.flat[order])
+    rows = zip(counts.tolist(), np.cumsum(counts, axis=1).tolist(), ends.tolist(), strict=True)
+    return [[((a - n, a), (b - n, b)) for n, a, b in zip(*row, strict=True) if n] for row in rows]
+
+
+def plan(rank: int, heads: Sequence[Span], spans: Sequence[Sequence[tuple[Span, Span]]], dim: int) -> Plan:
+    """A rank's part in trading its tokens for its `heads`, of arrays that end in (heads, tokens, dim)."""
+
+    def boxes(of_heads: Span, holder: int, whole: bool) -> list[Box]:
+        return [(of_heads, span[whole], (0, dim)) for span in spans[holder] if of_heads[1] > of_heads[0]]
+
+    mine, peers = (0, heads[rank][1] - heads[rank][0]), [peer for peer in range(len(heads)) if peer != rank]
+    sends = {peer: found for peer in peers if (found := boxes(heads[peer], rank, False))}
+    receives = {peer: found for peer in peers if (found := boxes(mine, peer, True))}
+    return Plan(sends, receives, list(zip(boxes(mine, rank, True), boxes(heads[rank], rank, False), strict=True)))
+
+
+class _Trade:
+    """One side's arrays, between the two ways of splitting them."""
+
+    def __init__(self, world: World, side: Side, pieces: NDArray[np.int64], heads: Sequence[Span]) -> None:
+        self._world, self._side, self._heads, self._spans = world, side, heads, places(pieces)
+        self._shape = len(side[1]), heads[world.rank][1] - heads[world.rank][0], int(pieces[..., COUNT].sum())
+        self._shared = any(a[1] > b[0] for a, b in itertools.pairwise(span for span in heads if span[1] > span[0]))
+
+    def _move(self, array: Array, shape: tuple[int, ...], back: bool) -> Array:
+        world, dim = self._world, (*array.shape, 1)[3]
+        result, there = world._backend.zeros((*shape, *array.shape[3:]), array.dtype), self._plan(dim)
+        kind = np.uint16 if array.dtype.itemsize == 2 else array.dtype  # the transport knows no bfloat16
+        arrays = [[a.reshape((*a.shape[:3], dim)).view(kind)] for a in (result, world.xp.ascontiguousarray(array))]
+        add = back and self._shared  # each rank that shares a key head has a part of its gradient
+        transfer(world, "All-to-all", there.reversed() if back else there, *arrays, add=add).run(*arrays)
+        world._backend.synchronize()  # the transfer's buffers die here
+        return result
+
+    def _plan(self, dim: int) -> Plan:
+        return plan(self._world.rank, self._heads, self._spans, dim)
+
+    def by_heads(self) -> Side:
+        """The side with all tokens, and this rank's heads."""
+        world, (labels, *arrays) = self._world, self._side
+        whole = np.empty((len(labels), self._shape[2]), np.int64)
+        for theirs, spans in zip(world.comm.allgather(world.to_host(labels)), self._spans, strict=True):
+            for there, here in spans:
+                whole[:, slice(*here)] = theirs[:, slice(*there)]
+        return world.xp.asarray(whole), *(self._move(array, self._shape, False) for array in arrays)
+
+    def by_tokens(self, array: Array) -> Array:
+        """A result with all heads, and this rank's tokens."""
+        return self._move(array, self._side[1].shape[:3], True)
+
+
+def _begin(
+    world: World, ring: World | None, what: str, posed: Callable[[], tuple[Problem, dict[str, Any]]]
+) -> tuple[Problem, _Trade, _Trade]:
+    """The problem by heads. What is wrong in one row of a mesh is raised in all, by way of the columns."""
+
+    def in_row() -> tuple[tuple[Problem, dict[str, Any]], dict[str, Any]]:
+        problem, settings = posed()
+        if ring is world and world.size > 1:
+            raise InputError("`ring` must be another axis of the mesh than the world that splits the heads")
+        return (problem, settings), settings | {"ring's size": ring and ring.size}
+
+    def in_column() -> tuple[tuple[Problem, routes.Survey], dict[str, Any]]:
+        problem, settings = agreed(world, what, in_row)
+        survey = rings.survey(world, problem)
+        routes.check_distinct(survey, problem.rule)
+        return (problem, survey), settings | {"share of heads": f"{world.rank + 1} of {world.size}"}
+
+    problem, survey = in_column()[0] if ring is None else agreed(ring, what, in_column)
+    heads = list(zip(*head_shares(world.size, problem.queries[1].shape[1], problem.keys[1].shape[1]), strict=True))
+    queries = _Trade(world, problem.queries, survey[:, QUERIES], heads[QUERIES])
+    keys = _Trade(world, problem.keys, survey[:, KEYS], heads[KEYS])
+    return Problem(problem.rule, queries.by_heads(), keys.by_heads()), queries, keys
+
+
+def _alone(world: World, ring: World | None) -> bool:
+    return world.size == 1 and (ring is None or ring.size == 1)
+
+
+def ulysses_attention(
+    world: World, q: Array, k: Array, v: Array, *, ring: World | None = None, **options: Unpack[Options]
+) -> Partial:
+    """As `ring_attention`, by an all-to-all over the heads. Collective, also over `ring`.
+
+    The heads need not divide evenly. On a mesh, `world` is the axis that splits the heads and `ring` is the other;
+    the sequence is split over the ranks of both.
+    """
+    posed = functools.partial(pose, world, q, k, v, _alone(world, ring), **options)
+    problem, queries, _ = _begin(world, ring, "Ulysses attention", posed)
+    if ring is None or not problem.keys[1].shape[1]:
+        partial = local.attend(world, problem)
+    else:
+        partial = rings.forward(ring, problem, "auto")
+    out, lse = map(queries.by_tokens, local.narrowed(partial, q))
+    return out, lse
+
+
+def ulysses_attention_backward(
+    world: World,
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    *,
+    ring: World | None = None,
+    **options: Unpack[Options],
+) -> tuple[Array, ...]:
+    """As `ring_attention_backward`. Collective, also over `ring`."""
+    posed = functools.partial(pose_backward, world, dout, q, k, v, out, lse, _alone(world, ring), **options)
+    problem, queries, keys = _begin(world, ring, "backward Ulysses attention", posed)
+    if ring is None or not problem.keys[1].shape[1]:
+        dq, dk, dv = local.blank_gradients(world, problem)
+        local.add_gradients(world, problem, dq, dk, dv)
+    else:
+        dq, dk, dv = rings.backward(ring, problem, "auto")
+    dq = queries.by_tokens(dq.astype(q.dtype, copy=False))
+    return dq, *(keys.by_tokens(gradient).astype(q.dtype, copy=False) for gradient in (dk, dv))

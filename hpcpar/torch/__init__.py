@@ -1,0 +1,13 @@
+"""hpcpar for PyTorch. Nothing else in the library imports torch."""
+
+import importlib.util
+
+from hpcpar.io.errors import missing_extra
+
+if importlib.util.find_spec("torch") is None:
+    raise missing_extra("PyTorch", "torch")
+
+from hpcpar.torch.attention import ring_attention, ulysses_attention
+from hpcpar.torch.huggingface import register_attention
+
+__all__ = ["register_attention", "ring_attention", "ulysses_attention"]
