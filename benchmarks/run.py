@@ -2,8 +2,8 @@
 
 import sys
 
-import bundle
 import attention
+import bundle
 import checkpoints
 import layer
 import shallow_water

@@ -11,7 +11,6 @@ import numpy as np
 from hpcpar.attention.problem import Options, Problem, Side, pose, pose_backward
 from hpcpar.device.attention import Rule, Sums, kernels, wide
 from hpcpar.device.base import Array
-from hpcpar.io import clock
 from hpcpar.io.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,8 +33,7 @@ class Softmax:
     def see(self, keys: Side) -> None:
         """Take in one block."""
         if self._queries[1].size and keys[1].size:
-            with clock.span("compute", "attention"):
-                self._kernels.forward(self._rule, self._queries, keys, self._sums)
+            self._kernels.forward(self._rule, self._queries, keys, self._sums)
 
     def result(self) -> Partial:
         """The end."""
@@ -62,7 +60,7 @@ def merge(*partials: Sequence[Array]) -> Partial:
     With lse = log(sum of exp(lse_i)), out is the sum of exp(lse_i - lse) out_i. Sets may be empty, even all.
     """
     pairs = (partial if isinstance(partial, Sequence) else [partial] for partial in partials)
-    forms = [tuple(getattr(array, "shape", None) for array in pair) for pair in pairs]
+    forms: list[Any] = [tuple(getattr(array, "shape", None) for array in pair) for pair in pairs]
     if len(set(forms)) != 1 or len(forms[0]) != 2 or None in forms[0] or forms[0][0][:-1] != forms[0][1]:
         raise InputError(f"merge takes pairs (out, lse) of the shapes (..., dim) and (...), all alike, not {forms}")
     outs, lses = zip(*partials, strict=True)
@@ -70,7 +68,7 @@ def merge(*partials: Sequence[Array]) -> Partial:
     weights = [np.exp(lse - top) for lse in lses]
     total, exact = sum(weights), wide(outs[0].dtype)
     shares = [(weight / np.maximum(total, 1)).astype(exact)[..., None] for weight in weights]
-    out = sum(share * out.astype(exact, copy=False) for share, out in zip(shares, outs, strict=True))
+    out: Array = sum(share * out.astype(exact, copy=False) for share, out in zip(shares, outs, strict=True))
     with np.errstate(divide="ignore"):
         return out.astype(outs[0].dtype, copy=False), top + np.log(total)
 
@@ -91,8 +89,7 @@ def blank_gradients(world: World, problem: Problem) -> tuple[Array, ...]:
 def add_gradients(world: World, problem: Problem, dq: Array, dk: Array, dv: Array) -> None:
     """Add what these queries and keys give."""
     if dq.size and dk.size:
-        with clock.span("compute", "attention backward"):
-            kernels(world._backend).backward(*problem, dq, dk, dv)
+        kernels(world._backend).backward(*problem, dq, dk, dv)
 
 
 def narrowed(partial: Partial, q: Array) -> Partial:

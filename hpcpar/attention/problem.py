@@ -180,5 +180,9 @@ def pose_backward(
     if world.device == "cpu":
         delta = np.einsum("...d,...d", dout, out, dtype=np.float64).astype(exact)  # without an array of the products
     else:
-        delta = (dout.astype(exact, copy=False) * out.astype(exact, copy=False)).sum(axis=-1)
+        delta = (
+            (dout.astype(exact, copy=False) * out.astype(exact, copy=False))
+            .sum(axis=-1, dtype=np.float64)
+            .astype(exact)
+        )
     return problem._replace(queries=(*problem.queries, dout, lse, delta)), settings

@@ -9,7 +9,7 @@ nearby on both sides go both ways, in a lane for each.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,7 +93,7 @@ def plan(survey: Survey, rule: Rule, costs: tuple[float, float]) -> Plan:
 def _plan(data: bytes, rule: Rule, costs: tuple[float, float]) -> Plan:
     survey = np.frombuffer(data, np.int64).reshape(-1, 2, 2, 5)
     check_distinct(survey, rule)
-    meetings = _meetings(survey, rule)
+    meetings: Any = _meetings(survey, rule)
     needs = {KEYS: meetings.any(axis=1).transpose(2, 1, 0), QUERIES: meetings.any(axis=3).transpose(1, 0, 2)}
     plans = []
     for side in (side for side in needs if costs[side] < np.inf):

@@ -42,7 +42,7 @@ def tree_attention(
         for name in ("positions", "documents"):
             if options.get(name) is not None and options.get(f"key_{name}") is None:
                 raise InputError(f"`{name}` are the queries' own here, and need `key_{name}` beside them")
-        given = dict(options, scale=scale)
+        given: dict[str, Any] = dict(options, scale=scale)
         if valid is not None:
             if options.get("key_documents") is not None:
                 raise InputError("give `valid` or `key_documents`, not both; a negative document is left out")

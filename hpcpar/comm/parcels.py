@@ -84,7 +84,8 @@ class Shipment(Transfer):
 
     def __init__(self, world: World, operation: str, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         super().__init__(world, operation)
-        self._device: Any = world._backend
+        device: Any = world._backend
+        self._device = device
         staged = world.device == "gpu" and world._route[0] == "staged"
         self._incoming: list[tuple[Array, Array]] = []
         self._outgoing: list[tuple[Array, Array]] = []
@@ -95,7 +96,7 @@ class Shipment(Transfer):
         ):
             for peer, tag, parcel in messages:
                 if size := parcel.words.size:
-                    buffers.append((parcel.words, self._device.pinned(size, np.uint64) if staged else parcel.words))
+                    buffers.append((parcel.words, device.pinned(size, np.uint64) if staged else parcel.words))
                     self._requests.append(post(buffers[-1][1], peer, _FIRST_TAG + tag))
 
     def deliver(self, meanwhile: Callable[[], None] | None = None) -> None:

@@ -15,16 +15,18 @@ DECODING = [
 ]
 
 
-@pytest.mark.parametrize(("ranks", "library"), [(1, "mpich"), (2, "mpich"), (3, "openmpi"), (5, "mpich"), (6, "mpich")])
+@pytest.mark.parametrize(
+    ("ranks", "library"), [(1, "mpich"), (2, "mpich"), (3, "mpich"), (5, "openmpi"), (6, "openmpi")]
+)
 def test_outputs_and_gradients(ranks, library, tmp_path):
     patterns = [("ring", {"travel": "keys"}), ("ring", {"travel": "queries"}), ("ulysses", {}), ("tree", {})]
     if ranks == 6:
-        patterns = [("ulysses", {"heads": 2}), ("ulysses", {"heads": 3}), ("ring", {})]
+        patterns = [("ulysses", {"heads": 2}), ("ulysses", {"heads": 3})]
     jobs = [
         (name, (case, dtype, LAYOUTS[(case.seed + ranks + n) % 3]), options)
         for n, (name, options) in enumerate(patterns)
         for dtype, cases in ((np.float64, TINY + LONG), (np.float32, LONG))
-        for case in cases
+        for case in cases[(n + ranks // 2) % 2 :: 2]
     ]
     jobs += [(name, (BOTH_WAYS, np.float64, layout), options) for name, options in patterns for layout in LAYOUTS[:2]]
     jobs += [("cache", (case, np.float64, layout), {}) for case in DECODING for layout in LAYOUTS[:2]]

@@ -9,11 +9,13 @@ keys is read once for all of them.
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hpcpar.device.base import Array, Device
+from hpcpar.io import clock
 from hpcpar.io.errors import InputError
 
 FAR = 1 << 61
@@ -70,6 +72,8 @@ def check_dim(device: str, dim: int) -> None:
         raise InputError(f"on a GPU a head's dim can be 256 at most, not {dim}")
 
 
+@functools.cache
+@clock.span("compile", "translate")
 def kernels(device: Device) -> Kernels:
     """The device's kernels, which are compiled on first use."""
     if device.name == "gpu":

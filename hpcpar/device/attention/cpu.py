@@ -15,6 +15,7 @@ from hpcpar.device.attention.tiles import TILE, Scratch
 from hpcpar.device.attention.vectors import BYTES
 from hpcpar.device.base import Array
 from hpcpar.device.loops import compile_together
+from hpcpar.io import clock
 
 _BAND_BYTES = 1 << 18
 """What a band keeps in the second-level cache."""
@@ -36,11 +37,13 @@ def _compiled(function: Any, s: Scratch, rule: Rule, task: Any, queries: Any, ke
     """The function for such arguments. It is compiled once for each precision, whatever the arrays' strides."""
     if (key := (function, s.ones.dtype)) not in _versions:
         arrays = _loosened(queries, False), _loosened(keys, False), _loosened(results, True)
-        _versions[key] = function.compile((*map(numba.typeof, (s, rule, task)), *arrays))
+        with clock.span("compile", "compile"):
+            _versions[key] = function.compile((*map(numba.typeof, (s, rule, task)), *arrays))
     return _versions[key]
 
 
 @functools.cache
+@clock.span("compile", "compile")
 def _bound_tiles() -> Any:
     return _BOUND_TILES.compile((numba.int64[:, ::1], _loosened(np.zeros((2, 2), int), False)))
 
@@ -122,7 +125,8 @@ class OnCpu:
                 for args in job:
                     compiled(scratch, rule, *args)
 
-        self._device._together(work, scratches)
+        with clock.span("compute", "attention"):
+            self._device._together(work, scratches)
 
 
 def _row(labels: Array, b: int) -> Array:

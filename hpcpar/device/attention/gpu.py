@@ -13,6 +13,7 @@ import numpy as np
 
 from hpcpar.device.attention import Rule, Sums, wide
 from hpcpar.device.base import Array
+from hpcpar.io import clock
 from hpcpar.io.errors import InputError
 
 _ELEMENTS = {"float64": "double", "float32": "float", "float16": "unsigned short", "bfloat16": "unsigned short"}
@@ -79,6 +80,7 @@ def _tiling(index: int, dtype: np.dtype[Any], dim: int, value_dim: int) -> Tilin
 
 
 @functools.cache
+@clock.span("compile", "compile")
 def _kernel(index: int, tiling: Tiling, name: str, shared_bytes: int) -> Any:
     kernel = cupy.RawKernel(tiling.source(), name, ("-std=c++17",))  # CuPy compiles each text once
     kernel.max_dynamic_shared_size_bytes = shared_bytes
@@ -137,4 +139,5 @@ class OnGpu:
         _kernel(self._index, tiling, "bound_tiles", 0)((-(-len(bounds) // _BOUNDS_BLOCK),), (_BOUNDS_BLOCK,), args)
         blocks, shared = -(-stays.rows(heads) // tiling.rows), tiling.shared_bytes(name != "forward")
         kernel = _kernel(self._index, tiling, name, shared)
-        kernel((parts * batch * heads * blocks,), (2 * tiling.rows,), args, shared_mem=shared)
+        with clock.span("compute", "attention"):
+            kernel((parts * batch * heads * blocks,), (2 * tiling.rows,), args, shared_mem=shared)

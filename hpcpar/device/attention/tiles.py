@@ -151,14 +151,15 @@ def _softmax(scores: Array, keys: int, rows: int, statistics: Array) -> None:
             a = larger(load(scores, j, i), load(scores, min(j + 1, keys - 1), i))
             b = larger(load(scores, min(j + 2, keys - 1), i), load(scores, min(j + 3, keys - 1), i))
             largest = larger(larger(a, b), largest)
-        keep, total = exp(before - largest), load(statistics, _ZERO, i)
-        for start in range(0, keys, 8):  # in runs, for less rounding error
-            part = load(statistics, _ZERO, i)
-            for j in range(start, min(start + 8, keys)):
-                weight = exp(load(scores, j, i) - largest)
-                store(scores, j, i, weight)
-                part = part + weight
-            total = total + part
+        # The total's error would scale a whole row. It starts from 1, above any weight, so `lost` is exact (Fast2Sum).
+        keep, lost = exp(before - largest), load(statistics, _ZERO, i)
+        total = one = exp(lost)
+        for j in range(keys):
+            weight = exp(load(scores, j, i) - largest)
+            store(scores, j, i, weight)
+            grown = total + weight
+            total, lost = grown, lost + (weight - (grown - total))
+        total = (total - one) + lost
         store(statistics, _LARGEST, i, largest)
         store(statistics, _TOTAL, i, load(statistics, _TOTAL, i) * keep + total)
         store(statistics, _KEEP, i, keep)

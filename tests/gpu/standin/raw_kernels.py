@@ -30,7 +30,12 @@ def _library(code):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
         options = "-std=c++17 -O1 -shared -fPIC -fsanitize=alignment -fsanitize-undefined-trap-on-error -x c++ - -o"
-        subprocess.run(["g++", *options.split(), partial], input=text, text=True, check=True, timeout=120)
+        fused = (
+            "-march=native -fexpensive-optimizations -ffp-contract=fast"  # CUDA fuses multiplications with additions
+        )
+        subprocess.run(
+            ["g++", *fused.split(), *options.split(), partial], input=text, text=True, check=True, timeout=120
+        )
         partial.replace(path)
     return ctypes.CDLL(path)
 
