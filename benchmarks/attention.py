@@ -81,7 +81,7 @@ def time_ring(world: hp.World, tokens: int, folder: str) -> dict[str, float]:
     mine = [np.ascontiguousarray(array[:, :, positions]) for array in whole]
     works, peers = {"ring": lambda: both_passes(world, *mine, positions=positions)}, rings_of_torch(world, folder, mine)
     same(works["ring"](), next(iter(peers.values()))())
-    return best(world, works | peers | {"serial": lambda: world.rank or both_passes(alone, *whole)}, 1, 2)
+    return best(world, works | peers | {"serial": lambda: world.rank or both_passes(alone, *whole)}, 1, 3)
 
 
 def ring() -> Rows:
