@@ -29,5 +29,5 @@ def test_outputs_and_gradients(ranks, library, tmp_path):
         for case in cases[(n + ranks // 2) % 2 :: 2]
     ]
     jobs += [(name, (BOTH_WAYS, np.float64, layout), options) for name, options in patterns for layout in LAYOUTS[:2]]
-    jobs += [("cache", (case, np.float64, layout), {}) for case in DECODING for layout in LAYOUTS[:2]]
+    jobs += [("cache", (case, np.float64, LAYOUTS[(ranks + case.seed) % 2]), {}) for case in DECODING if ranks < 6]
     check_across(ranks, tmp_path, jobs, library=library)

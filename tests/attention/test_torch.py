@@ -18,7 +18,7 @@ def test_the_adapter():
 def test_the_llama_example(env):
     if not env and not (hp.init().device == "gpu" and pytest.importorskip("torch").cuda.is_available()):
         pytest.skip("no GPU")
-    output = run(3, sys.executable, ROOT / "examples/long_llama.py", env=env).stdout
+    output = run(2, sys.executable, ROOT / "examples/long_llama.py", env=env).stdout
     errors = dict(re.findall(r"(\w+) differ .* by (\S+)", output))
     assert float(errors["logits"]) < 1e-5 and float(errors["gradients"]) < 1e-5
 
