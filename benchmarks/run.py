@@ -9,10 +9,8 @@ import layer
 import shallow_water
 import tessellation
 
-BENCHMARKS = layer.BENCHMARKS | checkpoints.BENCHMARKS | shallow_water.BENCHMARKS
-BENCHMARKS |= tessellation.BENCHMARKS
-BENCHMARKS |= bundle.BENCHMARKS
-BENCHMARKS |= attention.BENCHMARKS
+MODULES = layer, checkpoints, shallow_water, bundle, tessellation, attention
+BENCHMARKS = {name: rows for module in MODULES for name, rows in module.BENCHMARKS.items()}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")

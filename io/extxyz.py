@@ -56,7 +56,8 @@ def _properties(keys: dict[str, str], first_width: int) -> tuple[int, dict[str, 
     """A row's width, and the places of the columns that matter."""
     if "properties" not in keys:
         return max(first_width, 4), {"x": 1, "y": 2, "z": 3}
-    words, width, places = keys["properties"].lower().split(":"), 0, {}
+    words, width = keys["properties"].lower().split(":"), 0
+    places: dict[str, int] = {}
     if len(words) % 3 or not all(map(is_count, words[2::3])):
         raise ValueError(f"Properties must be triples of name:type:columns, not {keys['properties']:.80}")
     for name, kind, columns in zip(words[::3], words[1::3], map(int, words[2::3]), strict=True):

@@ -89,5 +89,5 @@ def _box(words: list[str], rows: NDArray[np.float64]) -> Box:
 def _unscaled(fractions: NDArray[np.float64], box: Box) -> NDArray[np.float64]:
     positions = box.origin + sum(fractions[:, [axis]] * box.vectors[axis] for axis in range(3))
     if box.is_upright:  # rounding must not take an atom on a wall through it
-        return np.where(fractions <= 1, np.minimum(positions, box.opposite), positions)
+        positions = np.where(fractions <= 1, np.minimum(positions, box.opposite), positions)
     return np.asarray(positions)

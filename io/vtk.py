@@ -32,7 +32,7 @@ class Polyhedra(NamedTuple):
 
 
 def _streams(cells: Polyhedra, solid: NDArray[np.bool_], first_vertex: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """For each cell its number of faces, and for each face its number of corners and those; and where each cell ends."""
+    """Each cell's number of faces, then each face's number of corners and those; and where each cell ends."""
     first_faces, first_corners = cells.face_offsets, cells.corner_offsets[cells.face_offsets]
     stream = cells.corners + np.repeat(cells.vertex_offsets[:-1] + first_vertex, np.diff(first_corners))
     stream = np.insert(stream, cells.corner_offsets[:-1], np.diff(cells.corner_offsets))
@@ -59,7 +59,8 @@ def write(comm: Intracomm, path: Path, cells: Polyhedra, values: Mapping[str, ND
         "Cells": topology,
     }
     lines = [
-        f'<VTKFile type="UnstructuredGrid" version="1.0" byte_order="{sys.byteorder.title()}Endian" header_type="UInt64">',
+        '<VTKFile type="UnstructuredGrid" version="1.0" header_type="UInt64"',
+        f'byte_order="{sys.byteorder.title()}Endian">',
         "<UnstructuredGrid>",
         f'<Piece NumberOfPoints="{comm.allreduce(len(cells.vertices))}" NumberOfCells="{comm.allreduce(len(ends))}">',
     ]

@@ -61,7 +61,7 @@ def hard_cases(seed=0):
         "noise near rounding": case(cubic + 0.125 + random.integers(-2, 3, cubic.shape) * 2.0**-53, slab),
         "noise of 1e-13": case(fcc + random.normal(0, 1e-13, fcc.shape), torus),
         "noise of 1e-8": case(fcc + random.normal(0, 1e-8, fcc.shape), torus),
-        "near twins": case(np.r_[few[:6], np.nextafter(few[:6], 2), few[:6] + [1e-12, 0, 0]], torus),
+        "near twins": case(np.r_[few[:6], np.nextafter(few[:6], 2), np.add(few[:6], (1e-12, 0, 0))], torus),
         "a tight cluster": case(np.r_[few[:5], 0.5 + 1e-10 * few], walls),
         "clusters far apart": case(np.r_[1e-3 * few, 0.7 + 1e-3 * few[:20]], torus),
         "on one sphere": case(0.5 + shell / 16, walls),

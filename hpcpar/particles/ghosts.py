@@ -25,7 +25,7 @@ _MOST_IMAGES = 100_000
 
 
 class Ghosts(NamedTuple):
-    """Copies of points, each moved by `images` periods of the box. `served` is by owned point: see `Particles.ghosts`."""
+    """Copies of points, moved by `images` periods of the box. `served` is by owned point: see `Particles.ghosts`."""
 
     positions: Array
     ids: Array

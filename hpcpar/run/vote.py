@@ -15,7 +15,7 @@ from hpcpar.run import signals
 from hpcpar.run.writer import Writer
 
 _PERIOD, _MOST_STEPS = 0.02, 8
-"""Votes are this many seconds apart, or this many steps if that is sooner. After a longer step one is counted at once."""
+"""Votes are so many seconds apart, or so many steps if that is sooner. After a longer step, one is counted at once."""
 
 _abandoned: list[Any] = []
 """MPI cannot cancel a reduction, so its request keeps the buffers alive until it completes."""

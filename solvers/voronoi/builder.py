@@ -57,7 +57,7 @@ class Builder:
     def build(
         self, forest: Forest, sites: Sites, proven: Shelves, report: Callable[[int], None] = lambda done: None
     ) -> Built:
-        """Build the sites' cells among the forest's points, and shelve the proven. `report` is told how many are done."""
+        """Build the sites' cells among the forest's points, and shelve the proven. `report` gets the count so far."""
         world, xp, count = self._world, self._world.xp, len(sites.rows)
         space, trees = _on(xp, self._space), _on(xp, forest)
         words = xp.empty(self._words * min(count, self._batch), np.int64)

@@ -59,7 +59,7 @@ def join(*groves: Grove) -> Forest:
     roots, links, nodes, items = np.full(3, -1), [], 0, 0
     for number, grove in enumerate(groves):
         roots[number] = nodes if len(grove.rows) else -1
-        links.append(grove.links + (0, items, items) + np.outer(grove.links[:, CHILD] > 0, (nodes, 0, 0)))
+        links.append(np.add(grove.links, (0, items, items)) + np.outer(grove.links[:, CHILD] > 0, (nodes, 0, 0)))
         nodes, items = nodes + len(grove.links), items + len(grove.rows)
     columns: Any = zip(*(grove[1:] for grove in groves), strict=True)
     return Forest(roots, np.concatenate(links), *map(np.concatenate, columns))

@@ -25,7 +25,7 @@ def tessellate(
     ids: Any = None,
     report: Callable[[float], None] | None = None,
 ) -> Cells:
-    """The Voronoi cells of all ranks' points; each rank gives any share of them, (n, 3), and gets its cells. Collective.
+    """The Voronoi cells of all ranks' points; each rank gives any share, (n, 3), and gets its cells. Collective.
 
     With `radii`, the cells are radical (power) cells. Each of `planes`, (a, b, c, d), keeps a x + b y + c z <= d.
     `polygons` adds the vertices and the faces' outlines. `ids` serve only to name points in errors. `report` is
@@ -48,7 +48,7 @@ def tessellate(
     rows = checks.Rows(world, len(positions), ids)
     if not rows.total:
         raise hp.InputError("there are no points")
-    rows.refuse(~np.isfinite(positions).all(axis=1), "coordinates are NaN or infinite", "mend or remove them")
+    rows.refuse(np.logical_not(np.isfinite(positions).all(axis=1)), "coordinates are NaN or infinite", "mend or remove them")
     rows.refuse(~((radii >= 0) & (radii < np.inf)), "radii are negative, NaN or infinite", "mend them")
     box.wrap(positions)
     checks.refuse_outside(rows, positions, box, bounds)
