@@ -36,7 +36,7 @@ def _scene(axes: Any, points: Values, centers: Values) -> None:
     """The plane in which the cameras and the points spread most, without the farthest points."""
     middle = np.median(points, axis=0)
     distances = np.linalg.norm(points - middle, axis=1)
-    points, centers = points[distances <= np.quantile(distances, 0.97)] - middle, centers - middle
+    points, centers = points[distances <= 1.5 * np.quantile(distances, 0.97)] - middle, centers - middle
     spread = points.T @ points / len(points) + centers.T @ centers / len(centers)
     directions = np.linalg.eigh(spread)[1][:, ::-1]
     (x, y, height), (cx, cy, _) = (points @ directions).T, (centers @ directions).T

@@ -15,7 +15,7 @@ from hpcpar.solvers.voronoi.cells import Cells
 from hpcpar.solvers.voronoi.section import Reals, Section
 
 _PIXELS, _BINS = 700, 61
-_STYLE: Any = {"font.size": 11, "text.parse_math": False}
+_STYLE: Any = {"font.size": 11}
 
 
 @clock.span("file", "draw")
@@ -49,7 +49,7 @@ def _figure(cut: Section, box: hp.Box, planes: Reals, edges: Reals, counts: Any,
     image[border, :3] = 0.45 * image[border, :3] + 0.55
 
     figure = Figure((11, 5.8), layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(title, parse_math=False)
     left, right = figure.subplots(1, 2, width_ratios=(5, 4))
     left.imshow(image, origin="lower", extent=cut.window.T.ravel(), aspect="auto", interpolation="hanning")
     left.set_box_aspect(labels.shape[0] / labels.shape[1])

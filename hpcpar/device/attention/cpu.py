@@ -17,7 +17,7 @@ from hpcpar.device.base import Array
 from hpcpar.device.loops import compile_together
 from hpcpar.io import clock
 
-_BAND_BYTES = 1 << 18
+_BAND_BYTES = 5 << 17
 """What a band keeps in the second-level cache."""
 _PAIRS_PER_THREAD = 1 << 16
 """Fewer pairs of a query and a key than this do not pay for waking a thread."""
