@@ -6,10 +6,11 @@ import attention
 import bundle
 import checkpoints
 import layer
+import pipelines
 import shallow_water
 import tessellation
 
-MODULES = layer, checkpoints, shallow_water, bundle, tessellation, attention
+MODULES = layer, checkpoints, shallow_water, bundle, tessellation, attention, pipelines
 BENCHMARKS = {name: rows for module in MODULES for name, rows in module.BENCHMARKS.items()}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

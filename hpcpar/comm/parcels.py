@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from hpcpar.comm.library import mpi
 from hpcpar.comm.transport import Transfer
-from hpcpar.device.base import Array
+from hpcpar.device.base import Array, Device
 from hpcpar.io.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,11 +26,14 @@ Form: TypeAlias = tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
 _LINE = 64
 _FIRST_TAG = 1 << 10
 """Above those of the halo exchange, which shares the channel."""
+LETTERS, BUCKETS = 1 << 10, (1 << 10) + 1
+"""The numbers of the messages that travel outside a ring's rounds."""
 _NUDGED_BYTES = 1 << 16
 """Smaller messages go out as they are posted."""
 _NUDGE_SECONDS = 1e-3
 
-_abandoned: list[Shipment] = []
+_under_way: set[Shipment] = set()
+"""After an error MPI may still read and write their buffers, so they stay here."""
 
 
 def form_of(arrays: Sequence[Array]) -> Form:
@@ -80,7 +85,7 @@ Message: TypeAlias = tuple[int, int, Parcel]
 
 
 class Shipment(Transfer):
-    """One round of parcels, by the halo exchange's route. They need no packing. Every rank makes one, if empty."""
+    """One round of parcels, by the halo exchange's route. They need no packing."""
 
     def __init__(self, world: World, operation: str, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         super().__init__(world, operation)
@@ -90,6 +95,7 @@ class Shipment(Transfer):
         self._incoming: list[tuple[Array, Array]] = []
         self._outgoing: list[tuple[Array, Array]] = []
         """For each message, its words and where MPI finds them."""
+        self._peers: list[int] = []
         for post, messages, buffers in (
             (self._channel.Recv_init, receives, self._incoming),
             (self._channel.Send_init, sends, self._outgoing),
@@ -98,46 +104,63 @@ class Shipment(Transfer):
                 if size := parcel.words.size:
                     buffers.append((parcel.words, device.pinned(size, np.uint64) if staged else parcel.words))
                     self._requests.append(post(buffers[-1][1], peer, _FIRST_TAG + tag))
+                    self._peers.append(peer)
 
-    def deliver(self, meanwhile: Callable[[], None] | None = None) -> None:
-        """Send and receive, and call `meanwhile` while the messages are under way. Collective."""
+    def post(self) -> Self:
+        """Start the messages."""
         if self._requests:
             for words, seen_by_mpi in self._outgoing:
                 if seen_by_mpi is not words:
                     self._device.download(seen_by_mpi, words)
             self._device.synchronize()  # MPI knows nothing of streams
+            _under_way.add(self)
             self.start((), ())
-        try:
-            if meanwhile is not None:
-                self._overlap(meanwhile)
-            self.finish(())
-        except BaseException:
-            _abandoned.append(self)  # MPI may still read and write its buffers
-            raise
+        return self
+
+    def collect(self) -> None:
+        """Wait for the posted messages. Only their peers take part."""
+        for peer, request in zip(self._peers, self._requests, strict=True):
+            if not request.Test():
+                self._comm.awaiting(self._operation, [peer], request.Wait)
+        self._unload()
+
+    def deliver(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """Send and receive, and call `meanwhile` while the messages are under way. Collective, also when empty."""
+        self.post()
+        if meanwhile is not None:
+            large = sum(words.nbytes for words, _ in self._incoming + self._outgoing) >= _NUDGED_BYTES
+            with nudging(self._device, self.poll) if large else contextlib.nullcontext():
+                meanwhile()
+        self.finish(())
+        self._unload()
+
+    def _unload(self) -> None:
+        _under_way.discard(self)
         if uploads := [(words, pinned) for words, pinned in self._incoming if pinned is not words]:
             for words, pinned in uploads:
                 self._device.upload(words, pinned)
             self._device.synchronize()  # the pinned memory goes back to its pool
 
-    def _overlap(self, work: Callable[[], None]) -> None:
-        """Most libraries move a large message only inside a call, so a thread makes calls while a CPU works.
 
-        A GPU's work only gets queued, and runs while `finish` waits.
-        """
-        size = sum(words.nbytes for words, _ in self._incoming + self._outgoing)
-        if size < _NUDGED_BYTES or self._device.name == "gpu" or mpi().Query_thread() != mpi().THREAD_MULTIPLE:
-            work()
-            return
-        done = threading.Event()
+@contextlib.contextmanager
+def nudging(device: Device, poll: Callable[[], bool | None]) -> Iterator[None]:
+    """Most libraries move a large message only inside a call, so a thread calls `poll`, until True, while a CPU works.
 
-        def nudge() -> None:
-            while not self.poll() and not done.wait(_NUDGE_SECONDS):
-                pass
+    A GPU's work only gets queued, and runs while this rank waits for messages.
+    """
+    if device.name == "gpu" or mpi().Query_thread() != mpi().THREAD_MULTIPLE:
+        yield
+        return
+    done = threading.Event()
 
-        thread = threading.Thread(target=nudge, name="hpcpar progress", daemon=True)
-        thread.start()
+    def nudge() -> None:
+        while not poll() and not done.wait(_NUDGE_SECONDS):
+            pass
+
+    with ThreadPoolExecutor(1, "hpcpar progress") as pool:
+        nudges = pool.submit(nudge)
         try:
-            work()
+            yield
         finally:
             done.set()
-            thread.join()
+        nudges.result()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from mpi4py import MPI
@@ -36,6 +36,18 @@ class WatchedComm(MPI.Intracomm):
             return call(*args, **options)
         number = watch.calls[self.key] = watch.calls[self.key] + 1
         return watch.waiting(Wait(operation, self.key, number), call, args, options)
+
+    def awaiting(
+        self, operation: str, ranks: Sequence[int], call: Callable[..., Any], *args: Any, **options: Any
+    ) -> Any:
+        """Run `call`, which is not collective, and waits for any one of `ranks`."""
+        if (watch := self.watch) is None:
+            return call(*args, **options)
+        if self.key and 0 <= min(ranks, default=-1) <= max(ranks) < self.size:
+            group = self.Get_group()
+            ranks = group.Translate_ranks(ranks, watch.group)
+            group.Free()
+        return watch.waiting(Wait(operation, self.key, 0, tuple(ranks)), call, args, options)
 
 
 def _constructor(name: str) -> Callable[..., Any]:
@@ -74,15 +86,9 @@ def _pairwise(name: str, parameter: str, position: int) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def watched(self: WatchedComm, *args: Any, **options: Any) -> Any:
-        if (watch := self.watch) is None:
-            return method(self, *args, **options)
         peer = args[position] if position < len(args) else options.get(parameter, MPI.ANY_SOURCE)
         ranks = [r for r in range(self.size) if r != self.rank] if peer == MPI.ANY_SOURCE else [peer]
-        if self.key and 0 <= min(ranks, default=-1) <= max(ranks) < self.size:
-            group = self.Get_group()
-            ranks = group.Translate_ranks(ranks, watch.group)
-            group.Free()
-        return watch.waiting(Wait(name, self.key, 0, tuple(ranks)), method, (self, *args), options)
+        return self.awaiting(name, ranks, method, self, *args, **options)
 
     return watched
 

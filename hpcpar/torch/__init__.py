@@ -9,5 +9,6 @@ if importlib.util.find_spec("torch") is None:
 
 from hpcpar.torch.attention import ring_attention, ulysses_attention
 from hpcpar.torch.huggingface import register_attention
+from hpcpar.torch.stage import Stage
 
-__all__ = ["register_attention", "ring_attention", "ulysses_attention"]
+__all__ = ["Stage", "register_attention", "ring_attention", "ulysses_attention"]

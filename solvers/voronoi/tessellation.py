@@ -48,7 +48,9 @@ def tessellate(
     rows = checks.Rows(world, len(positions), ids)
     if not rows.total:
         raise hp.InputError("there are no points")
-    rows.refuse(np.logical_not(np.isfinite(positions).all(axis=1)), "coordinates are NaN or infinite", "mend or remove them")
+    rows.refuse(
+        np.logical_not(np.isfinite(positions).all(axis=1)), "coordinates are NaN or infinite", "mend or remove them"
+    )
     rows.refuse(~((radii >= 0) & (radii < np.inf)), "radii are negative, NaN or infinite", "mend them")
     box.wrap(positions)
     checks.refuse_outside(rows, positions, box, bounds)

@@ -1,0 +1,127 @@
+"""Pipelines and training. The peers are torch and transformers, in the same process."""
+
+import collections
+import functools
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from harness import HERE, best, ours, peak_megabytes
+from layer import Rows
+
+import hpcpar as hp
+from hpcpar.pipeline import Pipeline, make_schedule, simulate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MICROBATCHES = 4
+
+
+def time_schedules(world: hp.World, folder: str) -> dict[str, Any]:
+    import torch
+    from torch.distributed import pipelining
+
+    from hpcpar.torch import Stage
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        *(torch.nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True) for _ in range(8))
+    )
+    (x, y), loss = torch.rand(2, 4 * MICROBATCHES, 128, 256), torch.nn.MSELoss()
+    microbatches, seen = (
+        list(zip(x.chunk(MICROBATCHES), y.chunk(MICROBATCHES), strict=True)),
+        collections.defaultdict(list),
+    )
+
+    def layers(n: int, count: int) -> Any:
+        return model[8 * n // count : 8 * (n + 1) // count]
+
+    def step(name: str, pipeline: Pipeline) -> None:
+        pipeline.step(microbatches, [1 / MICROBATCHES] * MICROBATCHES)
+        seen[name].append((pipeline.idle, pipeline.busy))
+
+    def stage(n: int, count: int) -> Stage:
+        return Stage(world, layers(n, count), loss=loss if n == count - 1 else None)
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=world.rank, world_size=2)
+    theirs = pipelining.Schedule1F1B(
+        pipelining.PipelineStage(layers(world.rank, 2), world.rank, 2, torch.device("cpu")), MICROBATCHES, loss
+    )
+
+    def step_of_torch() -> None:
+        layers(world.rank, 2).zero_grad()
+        theirs.step(target=y) if world.rank else theirs.step(x)
+
+    works = {name: functools.partial(step, name, Pipeline(world, stage, name)) for name in ("1f1b", "zb-v")}
+    gradients = []
+    for work in (step_of_torch, works["1f1b"]):
+        work()
+        gradients.append([p.grad.clone() for p in layers(world.rank, 2).parameters()])
+    torch.testing.assert_close(*gradients)
+    found: dict[str, Any] = best(world, works | {"torch": step_of_torch}, 1, 12)
+    for name, steps in seen.items():
+        busy = sum((collections.Counter(busy) for _, busy in steps[2:]), collections.Counter())
+        costs = [world.sum(busy[kind] + busy["BW"] * (kind == "B")) for kind in "FBW"]
+        timeline = simulate(make_schedule(name, 2, MICROBATCHES), costs)
+        idle = world.sum(float(np.median([idle for idle, _ in steps[2:]]))) / 2
+        found[f"idle {name}"] = idle, timeline.idle[0] / timeline.makespan
+    return found
+
+
+def schedules() -> Rows:
+    with tempfile.TemporaryDirectory() as folder:
+        found = ours(2, time_schedules, folder)
+    for name in ("1f1b", "zb-v"):
+        mine, theirs, (idle, simulated) = found[name], found["torch"], found[f"idle {name}"]
+        beside = f"torch's 1F1B over gloo: {theirs:.3f} s"
+        yield f"a torch model on 2 ranks, `{name}`", f"{mine:.3f} s", beside, f"{theirs / mine:.2f}x"
+        yield "its idle share", f"{idle:.0%}", f"simulated: {simulated:.0%}", f"{100 * (idle - simulated):+.0f} points"
+
+
+def time_training(world: hp.World, batch: int, length: int) -> dict[str, float]:
+    import torch
+
+    from hpcpar.io import pretrained
+    from hpcpar.solvers.llm import Settings, text
+    from hpcpar.solvers.llm.config import Config
+    from hpcpar.solvers.llm.training import Trainer
+    from llamas import load
+
+    config = Config.read(folder := pretrained.locate(world.comm, MODEL, weights=True))
+    tokens = text.read(HERE.parent / "docs/tsunami.md", pretrained.read_tokenizer(folder), config.vocab_size)
+    rows, model = text.batch(tokens, 0, batch, length, None), load(folder).train()
+    trainer = Trainer(world, config, config.weights(folder), Settings(steps=1, batch=batch, length=length))
+    optimizer, ids = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), torch.as_tensor(rows).long()
+
+    def step_of_torch() -> None:
+        optimizer.zero_grad()
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+
+    return best(world, {"ours": lambda: trainer.step(rows), "theirs": step_of_torch}, 1, 3)
+
+
+def training() -> Rows:
+    mine, theirs = (2 * 255 / seconds for seconds in ours(1, time_training, 2, 256).values())
+    work = "training SmolLM2-135M, 2 x 256 tokens a step, one core"
+    yield work, f"{mine:.0f} tokens/s", f"transformers: {theirs:.0f} tokens/s", f"{mine / theirs:.2f}x"
+
+
+def weigh_training(world: hp.World, folder: str, batch: int, length: int) -> float:
+    from hpcpar.solvers.llm import Settings, train
+
+    settings = Settings(steps=2, batch=batch, length=length, pp=world.size)
+    train(MODEL, HERE.parent / "docs/tsunami.md", Path(folder), settings, world=world, overwrite=True)
+    return peak_megabytes(world)
+
+
+def memory() -> Rows:
+    with tempfile.TemporaryDirectory(dir=HERE.parent) as folder:
+        one, three = (ours(ranks, weigh_training, folder, 6, 64) for ranks in (1, 3))
+    work = "its peak memory a rank with `--pp 3`, 6 x 64 tokens, files included"
+    yield work, f"{three:,.0f} MB", f"one rank: {one:,.0f} MB", f"{three / one:.2f}x"
+
+
+BENCHMARKS = {"schedules": schedules, "training": training, "training-memory": memory}

@@ -1,0 +1,22 @@
+"""Pipeline parallelism: schedules as data, and one executor for them all. See docs/pipelines.md."""
+
+from hpcpar.pipeline.actions import Action, Schedule
+from hpcpar.pipeline.executor import Pipeline
+from hpcpar.pipeline.partition import split_layers
+from hpcpar.pipeline.picture import draw
+from hpcpar.pipeline.schedules import SCHEDULES, make_schedule
+from hpcpar.pipeline.simulator import check, simulate
+from hpcpar.pipeline.stage import Stage
+
+__all__ = [
+    "SCHEDULES",
+    "Action",
+    "Pipeline",
+    "Schedule",
+    "Stage",
+    "check",
+    "draw",
+    "make_schedule",
+    "simulate",
+    "split_layers",
+]

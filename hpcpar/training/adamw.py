@@ -1,0 +1,116 @@
+"""AdamW (Loshchilov and Hutter, 2019), with its state sharded as in ZeRO (Rajbhandari et al., 2020)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hpcpar.device.base import Array
+from hpcpar.device.kernel import kernel
+from hpcpar.io.errors import InputError, RunError
+from hpcpar.io.shard import Shard
+from hpcpar.training.replicas import Parameter, Replicas
+
+if TYPE_CHECKING:
+    from hpcpar.comm.world import World
+
+_RUN = 1 << 18
+"""Longer sums of squares lose digits in float32."""
+_TINY = 1e-18
+"""What is smaller is dropped, as its square would be subnormal, and slow."""
+
+
+class Rates(NamedTuple):
+    """The numbers of one step."""
+
+    scale: float
+    first: float
+    second: float
+    keep: float
+    step: float
+    epsilon: float
+
+
+@kernel
+def update(i: int, value: Array, mean: Array, square: Array, gradient: Array, rates: Rates) -> None:
+    """One element's step."""
+    g = rates.scale * gradient[i]
+    g, m = g if abs(g) > _TINY else 0.0, mean[i] if abs(mean[i]) > _TINY else 0.0
+    mean[i], square[i] = m + rates.first * (g - m), square[i] + rates.second * (g * g - square[i])
+    value[i] = rates.keep * value[i] - rates.step * mean[i] / (math.sqrt(square[i]) + rates.epsilon)
+
+
+class AdamW:
+    """Optimizes the parameters of all ranks of `world`, with torch's meanings and defaults. Collective.
+
+    Ranks that hold a parameter of one name must start with the same value. Their gradients are summed, and each keeps
+    a share of the state. With `clip`, the gradient of the whole model is cut to that norm.
+
+    `lr` may be changed between steps. `norm` is the last gradient's before clipping, and `steps` counts them. In a
+    `Run`'s state it stores the parameters too, by name, so that any other layout of ranks can take them up.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        parameters: Mapping[str, Parameter],
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        clip: float | None = None,
+    ) -> None:
+        if not (0 <= lr < math.inf and 0 <= weight_decay < math.inf and eps > 0 and (clip is None or clip > 0)):
+            raise InputError("lr and weight_decay must be finite and not negative, and eps and clip positive")
+        if not all(0 <= beta < 1 for beta in betas):
+            raise InputError(f"the betas must be at least 0 and below 1, not {betas}")
+        self._world, self._betas, self._eps, self._decay, self._clip = world, betas, eps, weight_decay, clip
+        self._replicas = replicas = Replicas(world, parameters)
+        owned = {name: replicas.values[name][span] for name, span in replicas.owned.items()}
+        self._state = {name: (v, *world.xp.zeros((2, len(v)), v.dtype)) for name, v in owned.items()}
+        self.lr, self.norm, self.steps = lr, math.nan, 0
+
+    def ready(self, name: str) -> None:
+        """Say that a gradient is complete, so that it can travel while others are computed. Not collective."""
+        self._replicas.ready(name)
+
+    def step(self) -> None:
+        """Update all parameters. The gradients are spoiled."""
+        world, replicas = self._world, self._replicas
+        replicas.reduce()
+        gradients = {name: replicas.gradients[name][span] for name, span in replicas.owned.items()}
+        runs = (g[start : start + _RUN] for g in gradients.values() for start in range(0, len(g), _RUN))
+        squares = [world.xp.dot(run, run) for run in runs]
+        self.norm = math.sqrt(world.sum(math.fsum(square.item() for square in squares)))
+        if not math.isfinite(self.norm):
+            raise RunError(f"the gradient is not finite after {self.steps} steps; try a lower learning rate")
+        self.steps += 1
+        scale = min(1.0, (self._clip or math.inf) / (self.norm + 1e-6))
+        first, second = (1 - beta**self.steps for beta in self._betas)
+        step, epsilon = self.lr * second**0.5 / first, self._eps * second**0.5
+        rates = Rates(scale, 1 - self._betas[0], 1 - self._betas[1], 1 - self.lr * self._decay, step, epsilon)
+        for name, gradient in gradients.items():
+            world.apply(update, len(gradient), *self._state[name], gradient, rates, cost=2)
+        replicas.spread()
+
+    def _shards(self) -> dict[str, Shard]:
+        shards = {}
+        for name, (size, dtype) in sorted(self._replicas.layout.items()):
+            arrays = self._state.get(name) or (self._world.xp.zeros(0, dtype),) * 3
+            start = self._replicas.owned.get(name, slice(0, 0)).start
+            for kind, array in zip(("value", "mean", "square"), arrays, strict=True):
+                shards[f"{name}.{kind}"] = Shard(array, (start,), (size,))
+        return shards
+
+    def checkpoint(self) -> dict[str, Any]:
+        """What a `Run` stores: each parameter's value and moments, flat."""
+        return {"steps": self.steps, **self._shards()}
+
+    def restore(self, saved: Any) -> None:
+        """Take up a checkpoint's."""
+        for name, shard in self._shards().items():
+            saved.fill(name, shard)
+        self.steps = saved["steps"]
+        self._replicas.spread()

@@ -1,0 +1,92 @@
+"""Continue a prompt."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar import attention
+from hpcpar.io import clock, pretrained
+from hpcpar.io.together import together
+from hpcpar.solvers.llm import text
+from hpcpar.solvers.llm.config import Config
+from hpcpar.solvers.llm.kernels import Array
+from hpcpar.solvers.llm.layers import Attend, Pass
+
+
+class Generated(NamedTuple):
+    """The new ids, the one that ends the text included; their text; and the seconds that they took."""
+
+    tokens: list[int]
+    text: str
+    seconds: float
+
+
+class Reader:
+    """The whole model on every rank, with the keys and values of what it has read spread over them. Collective."""
+
+    def __init__(self, world: hp.World, config: Config, folder: Path) -> None:
+        self._world, self._config = world, config
+        self._caches: list[attention.ShardedCache] = []
+        with clock.span("file", "read the weights"), together(world.comm, f"read {folder}"):
+            weights = config.weights(folder)
+            names = {name for piece in range(config.num_hidden_layers + 2) for name in config.shapes(piece)}
+            self._values = {name: world.xp.asarray(weights.read(name)) for name in names}
+
+    def prefill(self, ids: text.Ids) -> Array:
+        """Read a prompt by ring attention. Returns the logits of the next token."""
+        world, positions = self._world, attention.shard_positions(self._world, len(ids))
+
+        def attend(q: Array, k: Array, v: Array) -> tuple[Array, None]:
+            self._caches.append(attention.ShardedCache(world, k, v, positions=positions))
+            options: Any = {"positions": positions, "causal": True, "window": self._config.window}
+            return attention.ring_attention(world, q, k, v, **options)[0], None
+
+        self._caches = []
+        model, x = self._run(ids[positions], positions, [attend] * self._config.num_hidden_layers)
+        last = world.broadcast(world.to_host(x[-1:]), world.max(world.rank if len(ids) - 1 in positions else 0))
+        return model.logits(world.xp.asarray(last))[0][0]
+
+    def decode(self, token: int) -> Array:
+        """Read one more token by tree attention. Returns the logits of the next."""
+
+        def attend(cache: attention.ShardedCache, q: Array, k: Array, v: Array) -> tuple[Array, None]:
+            cache.append(k, v)
+            return cache.attend(q, window=self._config.window), None
+
+        attends = [functools.partial(attend, cache) for cache in self._caches]
+        model, x = self._run(np.array([token]), np.array([self._caches[0].length]), attends)
+        return model.logits(x)[0][0]
+
+    def _run(self, ids: Any, positions: Any, attends: Sequence[Attend]) -> tuple[Pass, Array]:
+        model = Pass(self._world, self._config, self._values, {}, 1, positions, [])
+        x = model.embed(self._world.xp.asarray(ids))[0]
+        for number, attend in enumerate(attends):
+            x = model.layer(number, x, attend)[0]
+        return model, x
+
+
+def generate(model: str | os.PathLike[str], prompt: str, tokens: int, *, world: hp.World | None = None) -> Generated:
+    """The likeliest next token, so many times or until the text ends. The prompt is taken as typed. Collective."""
+    world = world or hp.init()
+    if tokens < 1:
+        raise hp.InputError(f"--tokens must be at least 1, not {tokens}")
+    source = pretrained.locate(world.comm, model, weights=False)
+    with together(world.comm, f"read {source}"):
+        config, tokenizer = Config.read(source), pretrained.read_tokenizer(source)
+        if not len(ids := text.encode(tokenizer, os.fsencode(prompt).decode(errors="replace"), config.vocab_size)):
+            raise hp.InputError("the prompt is empty")
+        options = pretrained.read_json(path) if (path := source / "generation_config.json").exists() else {}
+    ends = np.ravel(options.get("eos_token_id", config.eos_token_id)).tolist()
+    reader = Reader(world, config, pretrained.locate(world.comm, model, weights=True))
+    begun, new = clock.working_time(), list[int]()
+    while len(new) < tokens and not (new and new[-1] in ends):
+        logits = reader.decode(new[-1]) if new else reader.prefill(ids)
+        new.append(world.broadcast(logits.argmax().item()))
+    return Generated(new, tokenizer.decode(new), clock.working_time() - begun)

@@ -1,0 +1,172 @@
+"""Fine-tune a model on a text."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar import attention, cli, pipeline
+from hpcpar.io import clock, pretrained
+from hpcpar.io.durations import Duration
+from hpcpar.io.together import replacing, together
+from hpcpar.solvers.llm import stages, text
+from hpcpar.solvers.llm.config import EMBEDDING, Config
+from hpcpar.solvers.llm.settings import Settings
+from hpcpar.training import AdamW, Parameter
+
+_CASE = "batch", "length", "lr", "weight_decay", "clip", "seed"
+"""The settings that change the result."""
+
+
+class Trainer:
+    """This rank's part of the model, on its mesh. Collective."""
+
+    def __init__(self, world: hp.World, config: Config, weights: pretrained.Weights, settings: Settings) -> None:
+        self._world, self._settings = world, settings
+        self._data, self._line, self._context = settings.mesh(world)
+        self._positions = attention.shard_positions(self._context, settings.length - 1)
+        most = -(-settings.batch // self._data.size)
+        rows = -(-most // settings.microbatches_for(most))
+        self.pieces = stages.split(world, config, settings.stages, rows, len(self._positions))
+        plan = pipeline.make_schedule(settings.schedule, settings.pp, 1, settings.chunks)
+        mine = sorted({piece for action in plan[self._line.rank] for piece in self.pieces[action.stage]})
+        self._copy = config.tie_word_embeddings and mine[0] > 0
+        parameters = {}
+        with clock.span("file", "read the weights"), together(world.comm, "read the weights"):
+            for name in dict.fromkeys(name for piece in mine for name in config.shapes(piece)):
+                value = world.xp.asarray(weights.read(name))
+                tied = name == EMBEDDING == config.head
+                parameters[name] = Parameter(value, world.xp.zeros(value.shape, np.float32), tied)
+        self.pipeline = pipeline.Pipeline(
+            self._line,
+            lambda number, _: stages.Layers(self._context, config, self.pieces[number], parameters),
+            settings.schedule,
+            chunks=settings.chunks,
+            recompute=settings.recompute,
+        )
+        self.optimizer = AdamW(world, parameters, settings.lr, weight_decay=settings.weight_decay, clip=settings.clip)
+
+    def step(self, batch: text.Ids) -> float:
+        """Learn from a whole batch. Returns its mean loss beforehand."""
+        xp, rows = self._world.xp, np.array_split(batch.astype(np.int64), self._data.size)[self._data.rank]
+        parts = np.array_split(rows, self._settings.microbatches_for(len(rows))) if len(rows) else []
+        microbatches = [
+            stages.Microbatch(*(xp.asarray(part.take(self._positions + n, axis=1)) for n in (0, 1)), self._positions)
+            for part in parts
+        ]
+        loss = self.pipeline.step(microbatches, [1 / batch[:, 1:].size] * len(parts), self.optimizer)
+        return float(self._world.sum(loss if self._line.rank == 0 else 0.0))
+
+    def tensors(self) -> dict[str, Any]:
+        """The parameters that this rank is to write, on the host. It ends the training."""
+        del self.optimizer
+        mine = {} if self._data.rank or self._context.rank else self.pipeline.parameters
+        return {name: self._world.to_host(p.value) for name, p in mine.items() if not (p.tied and self._copy)}
+
+
+def train(
+    model: str | os.PathLike[str],
+    text_file: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    settings: Settings,
+    *,
+    world: hp.World | None = None,
+    quiet: bool = True,
+    overwrite: bool = False,
+    checkpoint_every: int | Duration | None = "10min",
+    max_wall: Duration | None = None,
+) -> dict[str, Any]:
+    """What `hpcpar train` does: train, or resume; write the model into `out`; return the summary. Collective."""
+    world, folder = world or hp.init(), Path(out)
+    say = (lambda _: None) if quiet else world.print
+    with clock.span("file", "read the model and the text"):
+        settings.mesh(world)
+        source = pretrained.locate(world.comm, model, weights=False)
+        config, tokens = _inputs(world, source, Path(text_file), folder, settings)
+        source = pretrained.locate(world.comm, model, weights=True)
+        with together(world.comm, f"read {source}"):
+            weights = config.weights(source)
+            case = {"model": weights.fingerprint(), "text": hashlib.sha256(tokens).hexdigest()[:16]}
+    case |= {name: getattr(settings, name) for name in _CASE}
+    trainer = Trainer(world, config, weights, settings)
+    state: dict[str, Any] = {"optimizer": trainer.optimizer, "losses": [], "idle": [], "seconds": 0.0}
+    each = settings.batch * (settings.length - 1)
+    with contextlib.closing(
+        hp.Run(world, folder, state=state, case=case, overwrite=overwrite, max_wall=max_wall)
+    ) as run:
+        if run.step > settings.steps:
+            raise hp.InputError(f"{folder} is already at step {run.step}, past --steps; use --overwrite")
+        files = "model/config.json", "overview.png"
+        if summary := cli.earlier_summary(world, folder, files, trust=run.restored, steps=settings.steps):
+            return summary
+        say(f"{len(tokens):,} tokens; a step predicts {each:,}")
+        say("    step      loss  gradient    tokens/s   idle")
+        batch_of = functools.partial(
+            text.batch, tokens, rows=settings.batch, length=settings.length, seed=settings.seed
+        )
+        for step in run.steps(settings.steps, checkpoint_every=checkpoint_every):
+            begun = clock.working_time()
+            loss = trainer.step(batch_of(step))
+            seconds, idle = world.max(clock.working_time() - begun), world.sum(trainer.pipeline.idle) / world.size
+            state["losses"].append(loss)
+            state["idle"].append(idle)
+            state["seconds"] += seconds
+            say(f"{step + 1:8} {loss:9.4f} {trainer.optimizer.norm:9.3g} {each / seconds:11,.1f} {idle:6.0%}")
+    del run, state["optimizer"]
+    with clock.span("file", "write the results"):
+        pretrained.write(world.comm, folder / "model", source, trainer.tensors())
+        with together(world.comm, f"write into {folder}"):
+            if world.rank == 0:
+                _draw(folder / "overview.png", state["losses"])
+    keys = {"steps": settings.steps, "tokens_per_second": each * settings.steps / state["seconds"]}
+    keys |= {"idle": statistics.fmean(state["idle"]), "losses": state["losses"]}
+    layers = [len(range(max(p.start, 1), min(p.stop, config.num_hidden_layers + 1))) for p in trainer.pieces]
+    return cli.write_summary(world, folder, state["seconds"], stage_layers=layers, **keys)
+
+
+def _inputs(world: hp.World, source: Path, path: Path, folder: Path, settings: Settings) -> tuple[Config, text.Ids]:
+    """All that can be checked without the weights."""
+    found: Any = None
+    with together(world.comm, f"read {path}"):
+        if world.rank == 0:
+            config = Config.read(source)
+            if config.attention_dropout:
+                raise hp.InputError(f"{source}: training with attention_dropout is not implemented; set it to 0")
+            if settings.stages > config.num_hidden_layers:
+                raise hp.InputError(
+                    f"--pp {settings.pp} with {settings.schedule} makes {settings.stages} stages, "
+                    f"and the model has only {config.num_hidden_layers} layers"
+                )
+            for given in (source, path):
+                if given.resolve().is_relative_to((folder / "model").resolve()):
+                    raise hp.InputError(f"the result would replace the input, {given}; choose another folder for it")
+            tokens = text.read(path, pretrained.read_tokenizer(source), config.vocab_size)
+            if len(tokens) < settings.batch * settings.length:
+                raise hp.InputError(
+                    f"{path} is too short: it has {len(tokens):,} tokens, and one batch takes "
+                    f"{settings.batch:,} x {settings.length:,}"
+                )
+            found = config, tokens
+    config, tokens = world.broadcast(found)
+    return config, tokens
+
+
+def _draw(path: Path, losses: list[float]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(range(1, len(losses) + 1), losses, ".-" if len(losses) < 100 else "-")
+    axes.set(xlabel="step", ylabel="loss (nats a token)", title=f"loss: from {losses[0]:.4g} to {losses[-1]:.4g}")
+    axes.locator_params(axis="x", integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=110)

@@ -1,0 +1,166 @@
+"""Training and generation, against transformers."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import hpcpar as hp
+from hpcpar.io import pretrained
+from hpcpar.solvers.llm import Settings, generate, text, train
+from hpcpar.solvers.llm.config import Config
+from hpcpar.solvers.llm.generation import Reader
+from launching import HPCPAR, run
+from llamas import load, torch_losses, write_model, write_text
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+VARIANTS = {
+    "tied, in bfloat16 shards": {"tie_word_embeddings": True, "dtype": "bfloat16", "shard": "10KB"},
+    "biases, llama3": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 40},
+    },
+    "mistral": {
+        "kind": "mistral",
+        "sliding_window": 3,
+        "head_dim": 10,
+        "dtype": "float16",
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny"), tie_word_embeddings=True)
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def greedy(model, ids, count):
+    return model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=count)[0, len(ids) :].tolist()
+
+
+def check_logits(world, folder, ids, prompt):
+    reader = Reader(world, Config.read(folder), folder)
+    found = [reader.prefill(np.array(ids[:prompt])), *map(reader.decode, ids[prompt:])]
+    np.testing.assert_allclose(
+        found, load(folder)(torch.tensor([ids])).logits[0, prompt - 1 :].detach(), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_architectures(world, tmp_path, name):
+    folder, ids = write_model(tmp_path / "in", **VARIANTS[name]), write_text(tmp_path / "text")
+    check_logits(world, folder, ids[:12].tolist(), 7)
+    settings = Settings(steps=4, batch=3, length=9, lr=3e-3, clip=1.0, microbatches=2, schedule="zb-v")
+    found = train(folder, tmp_path / "text", tmp_path, settings, world=world)["losses"]
+    np.testing.assert_allclose(found, torch_losses(model := load(folder), ids, 4, 3, 9, 3e-3, clip=1.0), atol=1e-4)
+    rows = torch.as_tensor(ids[None, :20])
+    torch.testing.assert_close(load(tmp_path / "model")(rows).logits, model(rows).logits, atol=1e-3, rtol=0)
+
+
+def test_one_curve_through_several_meshes(tiny, tmp_path):
+    """Each run goes on from the one before. The rows and the tokens do not divide evenly."""
+    ids = write_text(tmp_path / "text")
+    meshes = [(3, "--pp", 3), (4, "--dp", 2, "--cp", 2), (4, "--pp", 2, "--cp", 2, "--schedule", "zb-v", "--recompute")]
+    for steps, (ranks, *mesh) in zip((4, 7, 10), meshes, strict=True):
+        words = "--steps", steps, "--batch", 5, "--length", 8, "--lr", 3e-3, "--device", "cpu", "--out", tmp_path
+        job = run(ranks, HPCPAR, "train", tiny, tmp_path / "text", *mesh, *words)
+    assert "at step 7" in job.stderr and "tokens/s" in job.stdout
+    np.testing.assert_allclose(
+        summary(tmp_path)["losses"], torch_losses(model := load(tiny), ids, 10, 5, 8, 3e-3), atol=1e-4
+    )
+    torch.testing.assert_close(load(tmp_path / "model").state_dict(), model.state_dict(), atol=1e-3, rtol=0)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model")("w5 w7").input_ids == [5, 7]
+
+
+def test_ranks_without_rows_or_tokens(tiny, tmp_path):
+    ids = write_text(tmp_path / "text")
+    words = "--steps", 2, "--batch", 1, "--length", 2, "--cp", 2, "--lr", 1e-2, "--device", "cpu", "--out", tmp_path
+    run(4, HPCPAR, "train", tiny, tmp_path / "text", *words)
+    np.testing.assert_allclose(summary(tmp_path)["losses"], torch_losses(load(tiny), ids, 2, 1, 2, 1e-2), atol=1e-4)
+
+
+def test_generation(world, tiny, tmp_path):
+    expected = greedy(load(tiny), [5, 9], 12)
+    run(3, HPCPAR, "generate", tiny, "--prompt", "w5 w9", "--tokens", 12, "--device", "cpu", "--out", tmp_path)
+    assert summary(tmp_path)["tokens"] == expected
+    shutil.copytree(tiny, ending := tmp_path / "ending")
+    (ending / "generation_config.json").write_text(json.dumps({"eos_token_id": [42, expected[4]]}))
+    assert generate(ending, "w5 w9", 12, world=world).tokens == expected[: expected.index(expected[4]) + 1]
+
+
+def test_a_long_text_and_its_batches(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_PIECE", 16)
+    ids = write_text(tmp_path / "text")
+    np.testing.assert_equal(text.read(tmp_path / "text", pretrained.read_tokenizer(tiny), 40), ids)
+    epochs = np.concatenate([text.batch(np.arange(20), step, 4, 3, seed=1) for step in range(3)])[:, 0].reshape(2, 6)
+    assert np.sort(epochs).tolist() == [[0, 3, 6, 9, 12, 15]] * 2 and epochs[0].tolist() != epochs[1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({"model_type": "gpt2"}, {}, "model_type = 'gpt2' is not implemented"),
+        ({"hidden_act": "gelu"}, {}, "hidden_act = 'gelu' is not"),
+        ({"rope_scaling": {"type": "yarn"}}, {}, "'yarn' is not implemented"),
+        ({"quantization_config": {"bits": 4}}, {}, "quantization_config .* is not"),
+        ({"attention_dropout": 0.1}, {}, "attention_dropout is not"),
+        ({"vocab_size": 5}, {}, "only 5 tokens"),
+        ({}, {"batch": 16, "length": 10}, "too short: it has 150 tokens"),
+        ({}, {"schedule": "wave", "chunks": 5}, "5 stages, and the model has only 4 layers"),
+        ({}, {"pp": 2}, "must divide the number of ranks"),
+        ({}, {"length": 1}, "--length must be at least 2"),
+        ({}, {"lr": np.nan}, "--lr"),
+        ({}, {}, "cannot read .*model.safetensors"),
+    ],
+)
+def test_refusals_come_before_the_weights(world, tiny, tmp_path, config, options, message):
+    shutil.copytree(tiny, folder := tmp_path / "in")
+    (folder / "config.json").write_text(json.dumps(pretrained.read_json(tiny / "config.json") | config))
+    (folder / "model.safetensors").write_bytes((tiny / "model.safetensors").read_bytes()[:-1])
+    write_text(tmp_path / "text")
+    with pytest.raises(hp.InputError, match=message):
+        train(
+            folder,
+            tmp_path / "text",
+            tmp_path,
+            Settings(**{"steps": 1, "batch": 2, "length": 4} | options),
+            world=world,
+        )
+
+
+def test_a_folder_is_kept_from_harm(world, tiny, tmp_path):
+    write_text(path := tmp_path / "text")
+    first = train(tiny, path, tmp_path, settings := Settings(steps=2, batch=2, length=4), world=world)
+    assert train(tiny, path, tmp_path, settings, world=world) == first
+    with pytest.raises(hp.InputError, match="replace the input"):
+        train(tmp_path / "model", path, tmp_path, settings, world=world, overwrite=True)
+    with pytest.raises(hp.InputError, match="past --steps"):
+        train(tiny, path, tmp_path, Settings(steps=1, batch=2, length=4), world=world)
+    write_text(path, 151)
+    with pytest.raises(hp.InputError, match="text"):
+        train(tiny, path, tmp_path, settings, world=world)
+    assert summary(tmp_path) == first
+
+
+def test_the_model_needs_no_torch():
+    run(0, sys.executable, "-c", "import sys, hpcpar.solvers.llm.command; assert 'torch' not in sys.modules")
+
+
+def test_a_real_model(world):
+    try:
+        folder = pretrained.locate(world.comm, "HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    except hp.InputError as error:
+        pytest.skip(str(error))
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(prompt := "A tsunami is a wave that").input_ids
+    check_logits(world, folder, ids, 4)
+    assert generate(folder, prompt, 6, world=world).tokens == greedy(load(folder), ids, 6)
