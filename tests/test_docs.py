@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hpcpar as hp
-from hpcpar import attention
+from hpcpar import attention, pipeline, training
 from launching import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -84,5 +84,5 @@ def test_the_reference_names_everything_public():
     text = (ROOT / "docs/api.md").read_text()
     classes = [value for name in hp.__all__ if isinstance(value := getattr(hp, name), type)]
     members = [name for cls in classes for name in vars(cls) if not name.startswith("_")]
-    members += attention.__all__
+    members += attention.__all__ + pipeline.__all__ + training.__all__
     assert [name for name in [*hp.__all__, *members] if not re.search(rf"[`.]{name}\b", text)] == []

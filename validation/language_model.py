@@ -1,4 +1,4 @@
-"""SmolLM2 against transformers: print the table for docs/language-models.md. It takes some minutes, and 5 GB of disk."""
+"""SmolLM2 against transformers: print the table for docs/language-models.md. It takes minutes, and 5 GB of disk."""
 
 import json
 import subprocess
@@ -53,11 +53,10 @@ def main():
             Path(out, "ids").write_text(json.dumps([ids[0].tolist(), count]))
             launch(ranks, sys.executable, __file__, out)
             launch(ranks, BIN / "hpcpar", "generate", MODEL, "--prompt", PROMPT, "--tokens", 20, "--out", out)
-            same = json.loads(Path(out, "summary.json").read_text())["tokens"] == ids[0, count:].tolist()
+            tokens = json.loads(Path(out, "summary.json").read_text())["tokens"]
+            same = "the same" if tokens == ids[0, count:].tolist() else "other"
             error = np.abs(np.load(Path(out, "logits.npy")) - logits).max()
-            print(
-                f"| generating 20 tokens, ranks: {ranks} | logits {error:.0e}; {'the same' if same else 'other'} tokens |"
-            )
+            print(f"| generating 20 tokens, ranks: {ranks} | logits {error:.0e}; {same} tokens |")
     for name, parts in RUNS.items():
         with tempfile.TemporaryDirectory() as out:
             for steps, ranks, mesh in parts:

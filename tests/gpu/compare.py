@@ -146,8 +146,16 @@ def voronoi(world):
     yield from (cells.volume, cells.centroid, cells.neighbor, cells.image, cells.face_area, cells.vertices)
 
 
+def llama(world):
+    from hpcpar.solvers.llm import Settings, generate, train
+
+    settings = Settings(steps=2, batch=2, length=4, pp=min(world.size, 2), schedule="zb-h1", lr=0.01, clip=1.0)
+    yield np.array(train(folder / "in", folder / "text", folder / world.device, settings, world=world)["losses"])
+    yield np.array(generate(folder / world.device / "model", "w1 w2 w3", 2, world=world).tokens)
+
+
 TOLERANCES = {halos: 0, reductions: 0, files: 0, kernels: 1e-6, ghosts: 0, tsunami: 1e-10, bundle: 1e-8}
-TOLERANCES |= {particles: 0, voronoi: 1e-12}
+TOLERANCES |= {particles: 0, voronoi: 1e-12, llama: 1e-4}
 assert not stand_in or sorted(gpu.comm.allgather(gpu._backend.index)) == sorted(np.arange(gpu.size) % 2)
 for part, rtol in TOLERANCES.items():
     if part.__name__ in sys.argv[2:]:
