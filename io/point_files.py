@@ -89,6 +89,8 @@ def _text(path: Path, share: Share) -> Points:
     names = [re.split(r"\s*[(\[]", name)[0] for name in found.names]  # without their units
     places = {k: n for k, like in _HEADINGS.items() for n, name in enumerate(names) if re.fullmatch(like, name)}
     if not {"x", "y", "z"} <= set(places):
+        if len(named := {"x", "y", "z"} & set(places)) == 2:
+            raise InputError(f"{path} has the columns {' and '.join(sorted(named))}, but not all of x, y and z")
         if found.columns not in _UNNAMED:
             raise InputError(f"{path} has {found.columns} columns; give id x y z [radius], or name them in a header")
         places = {name: place for place, name in enumerate(_UNNAMED[found.columns])}
@@ -103,5 +105,7 @@ def _text(path: Path, share: Share) -> Points:
             pass
     with open_text(path) as file:
         rows = filled(itertools.islice(lines_of(file), found.first_line - 1, None))
-        columns = Columns(path, found.columns, places, found.separator).read(rows, share.of(count), count)
+        columns = Columns(path, found.columns + found.remarks, places, found.separator).read(
+            rows, share.of(count), count
+        )
     return of_columns(columns)

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_BESIDE = "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"
-_BESIDE += "vocab.json", "merges.txt"
+_BESIDE = ["generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
+_BESIDE += ["vocab.json", "merges.txt"]
 _LARGEST_JSON = 1 << 28
 _SAMPLE = 1 << 20
 

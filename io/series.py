@@ -36,19 +36,21 @@ class Series(NamedTuple):
 
 
 def read(path: Path, column: int | str | None = None) -> Series:
-    """The first column, and the one with this heading or number (from 1), by default the only other.
+    """The column headed "time", or else the first; and the one with this heading or number (from 1).
 
-    Rows without a value are passed over. A time may stand twice, for a jump.
+    By default that is the only other. Rows without a value are passed over. A time may stand twice, for a jump.
     """
     found = table.open(path)
+    clock = next((n for n, name in enumerate(found.names) if re.match(r"time\b", name)), 0)
     if column is None and found.columns > 2:
         raise InputError(f"{path} has {found.columns} columns; choose one, as in {{ file = ..., column = 2 }}")
     if isinstance(column, str) and column.lower() in found.names:
         column = found.names.index(column.lower()) + 1
-    if isinstance(column := 2 if column is None else column, str) or not 2 <= column <= found.columns:
+    column = 2 - clock if column is None else column
+    if isinstance(column, str) or not 1 <= column <= found.columns or column == clock + 1:
         headings = f", headed {', '.join(found.names)}" if any(found.names) else ""
         raise InputError(f"{path} has no column {column!r} of values: it has {found.columns} columns{headings}")
-    rows = found.read()[:, [0, column - 1]]
+    rows = found.read()[:, [clock, column - 1]]
     times, values = rows[np.isfinite(rows).all(axis=1)].T
     if len(times) < 2:
         raise InputError(f"{path} needs at least two rows of a time and a value")
@@ -56,5 +58,5 @@ def read(path: Path, column: int | str | None = None) -> Series:
         times, values = times[::-1], values[::-1]
     if len(back := np.flatnonzero(np.diff(times) < 0)):
         raise InputError(f"{path}: its times must be in order, but {times[back[0] + 1]:g} follows {times[back[0]]:g}")
-    unit = re.split(r"[^a-z]+", found.names[0].strip(")] "))[-1]
+    unit = re.split(r"[^a-z]+", found.names[clock].strip(")] "))[-1]
     return Series(times * _SECONDS.get(unit, 1), np.ascontiguousarray(values))

@@ -30,6 +30,8 @@ class Table(NamedTuple):
     columns: int
     separator: str | None
     first_line: int
+    remarks: int = 0
+    """So many headed columns of words follow the others, and are passed over."""
 
     def chunks(self) -> Iterator[NDArray[np.float64]]:
         """The rows, some at a time. Empty rows and comments are passed over, and empty cells are NaN."""
@@ -56,6 +58,7 @@ class Table(NamedTuple):
         found = []
         for number, line in enumerate(lines, first):
             if cells := cells_of(line, self.separator):
+                del cells[self.columns : self.columns + self.remarks]
                 if len(cells) > self.columns or (len(cells) < self.columns and not self.separator):
                     raise InputError(
                         f"{self.path}, line {number}: {len(cells)} values, where the table has {self.columns}"
@@ -109,9 +112,26 @@ def open(path: Path) -> Table:
             and is_number(cells[0])
             and sum(map(is_number, cells)) >= len(list(filter(None, cells))) / 2 + 0.5
         ):
-            above = next((text for text in reversed(lines[:number]) if text.strip(" \t\n,;|-=")), "")
-            names = _split(above.lstrip("#% ").lower(), separator or ("\t" if "\t" in above.strip() else None))
-            names = list(filter(None, names)) if not separator else names
-            columns = max(len(cells), len(names) if separator else 0)
-            return Table(path, names if len(names) == columns else [""] * columns, columns, separator, number + 1)
+            return _described(path, lines, number, separator)
     raise InputError(f"{path} holds no grid or table of numbers in UTF-8 text, within its first {_TITLE_LINES} lines")
+
+
+def _described(path: Path, lines: list[str], first: int, separator: str | None) -> Table:
+    """The table whose first row of numbers is `lines[first]`."""
+
+    def headings(line: str) -> list[str]:
+        names = _split(line.lstrip("#% ").lower(), separator or ("\t" if "\t" in line.strip() else None))
+        return names if separator else list(filter(None, names))
+
+    rows = [cells for line in lines[first:] if (cells := cells_of(line, separator))]
+    above = [(n, headings(line)) for n, line in enumerate(lines[:first]) if line.strip(" \t\n,;|-=")]
+    (_, higher), (number, names) = [(0, []), (0, []), *above][-2:]
+    alike = len(higher) == len(names) == len(rows[0]) and not lines[number].lstrip().startswith(("#", "%"))
+    if alike and any(map(is_number, names)) and not any(map(is_number, higher)):  # a damaged row under the headings
+        first, names = number, higher
+    columns = width = max(len(rows[0]), len(names) if separator else 0)
+    if len(names) != width:
+        return Table(path, [""] * width, width, separator, first + 1)
+    while any(last := [row[columns - 1] for row in rows if len(row) >= columns]) and not any(map(is_number, last)):
+        columns -= 1
+    return Table(path, names[:columns], columns, separator, first + 1, width - columns)

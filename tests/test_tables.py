@@ -23,6 +23,11 @@ def test_a_series_as_people_save_it(tmp_path_factory, separator, end, title, com
     np.testing.assert_equal(tuple(series.read(path)), ([0, 0.5, 2], [-1.25, 1e-3, 7]))
 
 
+def test_time_comes_second_and_remarks_follow(tmp_path):
+    (path := tmp_path / "a.csv").write_text("level,Time (min),remarks\n1,0,calm\n2,1,\n3,2,rough sea\n")
+    np.testing.assert_equal(tuple(series.read(path)), ([0, 60, 120], [1, 2, 3]))
+
+
 def test_columns_units_gaps_and_integrals(tmp_path):
     (path := tmp_path / "a.csv").write_text("Time (h),A,B\n0,1,\n1,1,2\n,,\n1,,4\n2,3,0\n")
     found = series.read(path, "b")
@@ -38,6 +43,7 @@ def test_columns_units_gaps_and_integrals(tmp_path):
         ("0 1 2\n1 2 3\n", "has 3 columns; choose one"),
         ("0 1\n2 1\n1 1\n", "1 follows 2"),
         ("t h\n0 1\n1 x\n", "line 3: 'x' is not a number"),
+        ("t,h\n0,n/a\n1,2\n2,3\n", "line 2: 'n/a' is not a number"),
         ("0 1\n1\n", "line 2: 1 values"),
         ("0\t1\n1,500\t2\n", "decimal, or for thousands"),
     ],

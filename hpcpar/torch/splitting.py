@@ -55,7 +55,7 @@ class SplitBackward:
         self._outputs = outputs  # which keep the graph alive
         self._beside = [pair for pair, root in zip(outputs, roots, strict=True) if root not in spine]
         self._forks: collections.deque[tuple[Flow, list[GradientEdge]]] = collections.deque()
-        hooks, early = [], []
+        hooks, early = [], list[GradientEdge]()
         for node in filter(spine.__contains__, parents):
             edges = {n: GradientEdge(*e) for n, e in enumerate(node.next_functions) if e[0] and e[0] not in spine}
             if any(len(parents[edge.node]) > 1 for edge in edges.values()):

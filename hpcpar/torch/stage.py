@@ -82,7 +82,7 @@ class Stage(pipeline.Stage):
 
     def forward(self, inputs: Arrays, microbatch: Any) -> tuple[Arrays, _Saved]:
         self._world._backend.synchronize()
-        leaves = [None if array is None else as_tensor(array) for array in inputs]
+        leaves: list[Any] = [None if array is None else as_tensor(array) for array in inputs]
         with torch.enable_grad():
             # A module may work in place, which torch allows on no leaf.
             given = [x.requires_grad_().clone() if _is_real(x) else x for x in leaves] or _several(microbatch[0])

@@ -83,7 +83,7 @@ def generate(model: str | os.PathLike[str], prompt: str, tokens: int, *, world: 
         if not len(ids := text.encode(tokenizer, os.fsencode(prompt).decode(errors="replace"), config.vocab_size)):
             raise hp.InputError("the prompt is empty")
         options = pretrained.read_json(path) if (path := source / "generation_config.json").exists() else {}
-    ends = np.ravel(options.get("eos_token_id", config.eos_token_id)).tolist()
+    ends = np.array(options.get("eos_token_id", config.eos_token_id), object).ravel().tolist()
     reader = Reader(world, config, pretrained.locate(world.comm, model, weights=True))
     begun, new = clock.working_time(), list[int]()
     while len(new) < tokens and not (new and new[-1] in ends):

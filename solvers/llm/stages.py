@@ -85,7 +85,7 @@ class Layers(pipeline.Stage):
 def split(world: hp.World, config: Config, stages: int, rows: int, tokens: int) -> list[range]:
     """The pieces of each stage, by their times on rank 0 for a microbatch of this shape. Collective."""
     layers, alone = config.num_hidden_layers, world.split(world.rank)
-    costs = None
+    costs: list[float] = []
     if stages == 1:
         return [range(layers + 2)]
     if world.rank == 0:

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import os
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +59,8 @@ class Trainer:
         """Learn from a whole batch. Returns its mean loss beforehand."""
         xp, rows = self._world.xp, np.array_split(batch.astype(np.int64), self._data.size)[self._data.rank]
         parts = np.array_split(rows, self._settings.microbatches_for(len(rows))) if len(rows) else []
-        microbatches = [
-            stages.Microbatch(*(xp.asarray(part.take(self._positions + n, axis=1)) for n in (0, 1)), self._positions)
-            for part in parts
-        ]
+        at = self._positions
+        microbatches = [stages.Microbatch(xp.asarray(part[:, at]), xp.asarray(part[:, at + 1]), at) for part in parts]
         loss = self.pipeline.step(microbatches, [1 / batch[:, 1:].size] * len(parts), self.optimizer)
         return float(self._world.sum(loss if self._line.rank == 0 else 0.0))
 
@@ -86,7 +85,7 @@ def train(
 ) -> dict[str, Any]:
     """What `hpcpar train` does: train, or resume; write the model into `out`; return the summary. Collective."""
     world, folder = world or hp.init(), Path(out)
-    say = (lambda _: None) if quiet else world.print
+    say: Callable[[str], None] = (lambda _: None) if quiet else world.print
     with clock.span("file", "read the model and the text"):
         settings.mesh(world)
         source = pretrained.locate(world.comm, model, weights=False)
@@ -94,7 +93,7 @@ def train(
         source = pretrained.locate(world.comm, model, weights=True)
         with together(world.comm, f"read {source}"):
             weights = config.weights(source)
-            case = {"model": weights.fingerprint(), "text": hashlib.sha256(tokens).hexdigest()[:16]}
+            case = {"model": weights.fingerprint(), "text": hashlib.sha256(tokens.data).hexdigest()[:16]}
     case |= {name: getattr(settings, name) for name in _CASE}
     trainer = Trainer(world, config, weights, settings)
     state: dict[str, Any] = {"optimizer": trainer.optimizer, "losses": [], "idle": [], "seconds": 0.0}

@@ -118,6 +118,7 @@ def test_a_snapshot_in_two_files(tmp_path):
         (rows("{} {} {} {}") + "4 1 one 1\n", "line 4: 'one' is not a number"),
         ("1 1,250 2,500 3,750\n", "decimal, or for thousands"),
         (rows("{} {} {} {} 1 1"), "6 columns"),
+        ("id,x,y\n1,2,3\n", "x and y, but not all"),
         ("", "no grid or table"),
     ],
 )
