@@ -42,7 +42,7 @@ def write_logits(folder):
 def main():
     import transformers
 
-    model, tokenizer = load(MODEL), transformers.AutoTokenizer.from_pretrained(MODEL)
+    model, tokenizer = load(MODEL), transformers.PreTrainedTokenizerFast.from_pretrained(MODEL)
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
     ids, count = model.generate(prompt, do_sample=False, max_new_tokens=20), prompt.shape[1]
     logits = model(ids).logits[0, count - 1 :].detach().numpy()
