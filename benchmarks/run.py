@@ -5,12 +5,14 @@ import sys
 import attention
 import bundle
 import checkpoints
+import ising
 import layer
 import pipelines
 import shallow_water
+import solar
 import tessellation
 
-MODULES = layer, checkpoints, shallow_water, bundle, tessellation, attention, pipelines
+MODULES = layer, checkpoints, shallow_water, bundle, tessellation, attention, pipelines, solar, ising
 BENCHMARKS = {name: rows for module in MODULES for name, rows in module.BENCHMARKS.items()}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from hpcpar.io.shard import Shard
     from hpcpar.particles.particles import Particles
     from hpcpar.particles.tree import Tree
+    from hpcpar.run.ensemble import ensemble
+    from hpcpar.run.maps import save_statistics
     from hpcpar.run.profile import profile
     from hpcpar.run.run import Run, Stopped
 
@@ -47,6 +49,7 @@ __all__ = [
     "atomic_add",
     "cg",
     "compiled",
+    "ensemble",
     "fma",
     "init",
     "kernel",
@@ -54,6 +57,7 @@ __all__ = [
     "profile",
     "ring",
     "save",
+    "save_statistics",
     "tree_reduce",
 ]
 
@@ -72,11 +76,13 @@ _HOMES = {
     "World": "comm.world",
     "cg": "grid.krylov",
     "compiled": "device.kernel",
+    "ensemble": "run.ensemble",
     "init": "comm.start",
     "kernel": "device.kernel",
     "profile": "run.profile",
     "ring": "comm.ring",
     "save": "grid.storage",
+    "save_statistics": "run.maps",
     "tree_reduce": "comm.tree",
 }
 

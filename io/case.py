@@ -57,14 +57,25 @@ S = TypeVar("S", bound=Section)
 
 def read(path: Path, model: type[S]) -> S:
     """The case in a file; `InputError` names each key that is wrong."""
+    return validate(path, load(path), model)
+
+
+def load(path: Path) -> dict[str, Any]:
+    """A file's tables, unchecked."""
     with open_text(path) as file:
         text = file.read(LARGEST + 1)
     if len(text) > LARGEST:
         raise InputError(f"{path} is no case file: it is longer than {LARGEST:,} characters")
     try:
-        return model.model_validate(tomllib.loads(text), context=path.parent)
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
+
+
+def validate(path: Path, tables: Any, model: type[S]) -> S:
+    """The case in the tables of a file."""
+    try:
+        return model.model_validate(tables, context=path.parent)
     except pydantic.ValidationError as error:
         raise InputError(f"{path}: {'; '.join(map(_explain, error.errors()[:5]))}") from error
 

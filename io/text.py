@@ -36,3 +36,8 @@ def is_number(word: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def as_text(cell: str) -> str:
+    """Text that a spreadsheet will not take for a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import datetime
 import os
 import sys
@@ -15,6 +16,9 @@ import hpcpar as hp
 _LAUNCHERS = ("mpiexec", "mpirun", "prterun", "srun")
 _QUIET_SECONDS = 1.0, 60.0
 """A log gets a line for each tenth of the work, but no sooner than the first of these, and no later than the second."""
+
+hidden = contextvars.ContextVar("hidden", default=False)
+"""Whether to show nothing, as for the members of an ensemble."""
 
 
 def _on_terminal() -> bool:
@@ -32,7 +36,7 @@ def _on_terminal() -> bool:
 @contextlib.contextmanager
 def progress(world: hp.World, title: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
     """A function of (work done, a short note) that shows progress on rank 0. It is cheap, and not collective."""
-    if world.rank:
+    if world.rank or hidden.get():
         yield lambda done, note: None
     elif _on_terminal():
         from rich import console

@@ -157,6 +157,11 @@ class World:
         return self.comm.collectively("Dup", library.mpi().Intracomm(self.comm).Dup)
 
     @functools.cached_property
+    def _verdicts(self) -> Any:
+        """A communicator that stays in step when the others may not. Its first use is collective."""
+        return self.comm.collectively("Dup", library.mpi().Intracomm(self.comm).Dup)
+
+    @functools.cached_property
     def _route(self) -> tuple[str, str]:
         """How device buffers reach MPI, "direct" or "staged", and why."""
         asked = os.environ.get("HPCPAR_ROUTE", "auto")

@@ -170,7 +170,10 @@ class Run:
 
     def _stop(self, reason: str) -> None:
         self.checkpoint()
-        self._say(f"stopped at step {self.step} for {reason}; the same command goes on from {self._directory}")
+        self._stop_with(f"stopped at step {self.step} for {reason}")
+
+    def _stop_with(self, message: str) -> None:
+        self._say(f"{message}; the same command goes on from {self._directory}")
         self._handlers = {}  # ours stay, for the signal's repeats
         signals.acted_on()
         self.close()

@@ -17,7 +17,7 @@ from hpcpar.run.writer import Writer
 _PERIOD, _MOST_STEPS = 0.02, 8
 """Votes are so many seconds apart, or so many steps if that is sooner. After a longer step, one is counted at once."""
 
-_abandoned: list[Any] = []
+abandoned: list[Any] = []
 """MPI cannot cancel a reduction, so its request keeps the buffers alive until it completes."""
 
 
@@ -101,5 +101,5 @@ class Vote:
 
     def close(self) -> None:
         """Keep a vote under way alive, for `leave` may never come. Not collective: this rank may be failing."""
-        if self._request is not None and all(self._request is not other for other in _abandoned):
-            _abandoned[:] = [request for request in _abandoned if not request.Test()] + [self._request]
+        if self._request is not None and all(self._request is not other for other in abandoned):
+            abandoned[:] = [request for request in abandoned if not request.Test()] + [self._request]

@@ -13,9 +13,7 @@ from hpcpar.solvers.tsunami.simulation import simulate
 
 def _run(options: cli.Options, case: Path) -> None:
     summary = simulate(case, options.out, options.world, **options.run)
-    options.world.print(
-        f"{summary['steps']} steps in {summary['solve_seconds']:.3g} s; see {options.out / 'overview.png'}"
-    )
+    cli.conclude(options, summary)
 
 
 @cli.command

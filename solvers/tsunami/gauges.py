@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hpcpar as hp
+from hpcpar.io.text import as_text
 from hpcpar.io.together import replacing
 from hpcpar.solvers.tsunami.case import Gauge
 from hpcpar.solvers.tsunami.domain import Domain
@@ -100,15 +101,10 @@ class Gauges:
         """Write the rows, on rank 0."""
         with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
             table = csv.writer(file, lineterminator="\n")
-            table.writerow(["time", *map(_as_text, self.names)])
+            table.writerow(["time", *map(as_text, self.names)])
             for time, *values in self.rows.tolist():
                 stamp = f"{time:.14g}" if self._interval else time
                 table.writerow([stamp, *("" if math.isnan(value) else value for value in values)])
-
-
-def _as_text(name: str) -> str:
-    """A name that a spreadsheet will not take for a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
 def _stencil(domain: Domain, gauge: Gauge) -> tuple[list[tuple[int, int]], list[float]]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import hpcpar as hp
 from hpcpar.io import clock, geotiff
@@ -21,10 +23,10 @@ _MAPS = [f"{name}.tif" for name in results.HAZARDS]
 class Outputs:
     """Making this checks all that the outputs will need, so that none fails after the run."""
 
-    def __init__(self, folder: Path, case_path: Path, case: Case) -> None:
+    def __init__(self, folder: Path, case_path: Path, case: Case, changes: Mapping[str, Any]) -> None:
         self._folder, self._case, self._title = folder, case, case.title or case_path.stem
         with open_text(case_path) as file:
-            self._text = file.read()
+            self._text = file.read() + "".join(f"\n# this member has {k} = {v!r}" for k, v in changes.items())
         self.case_digest = hashlib.sha256(self._text.encode()).hexdigest()
         self._observed = [forcing.read(gauge.observed) if gauge.observed else None for gauge in case.gauge]
         if case.output.geotiff:

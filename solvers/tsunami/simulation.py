@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,18 +30,31 @@ def simulate(
     max_wall: Duration | None = None,
 ) -> dict[str, Any]:
     """Run a case file, or resume it; write the results into the folder `out`, and return the summary. Collective."""
-    world, path, folder = world or hp.init(), Path(case), Path(out)
+    solver = cli.Solver(Case, _solve, "result.nc", "max_surface")
+    options: Any = {"overwrite": overwrite, "checkpoint_every": checkpoint_every, "max_wall": max_wall}
+    return cli.run_case(world or hp.init(), Path(case), Path(out), solver, **options)
+
+
+def _solve(
+    world: hp.World,
+    path: Path,
+    settings: Case,
+    changes: Mapping[str, Any],
+    folder: Path,
+    *,
+    checkpoint_every: Any,
+    **options: Any,
+) -> dict[str, Any]:
     with clock.span("file", "set up the case"):
         with together(world.comm, f"read {path}"):
-            settings = case_file.read(path, Case)
-            outputs = Outputs(folder, path, settings)
+            outputs = Outputs(folder, path, settings, changes)
         water = Water(world, settings)
         identity = case_file.identity(world.comm, settings, exclude=PRESENTATION)
     gauges, end = Gauges(water, settings.gauge, settings.output.gauge_interval), settings.time.end
     gauges.note()
     volume, state = water.volume(), {"water": water, "gauges": gauges, "seconds": 0.0, "snapshots": 0}
 
-    run = hp.Run(world, folder, state=state, case=identity, overwrite=overwrite, max_wall=max_wall)
+    run = hp.Run(world, folder, state=state, case=identity, **options)
     with contextlib.closing(run):
         if water.time > end:
             raise hp.InputError(f"{folder} is already at t = {water.time:g} s, past time.end; use --overwrite")

@@ -154,8 +154,30 @@ def llama(world):
     yield np.array(generate(folder / world.device / "model", "w1 w2 w3", 2, world=world).tokens)
 
 
+def flux(world):
+    from hpcpar.solvers.flux import evolve
+    from suns import write_case as write_sun
+
+    out = folder / f"flux-{world.device}"
+    if world.rank == 0:
+        write_sun(out, (7, 6), hours=1, keys="diffusivity = 400\nattenuation = 500\nemergence.flux_per_hour = 1e22")
+    world.comm.Barrier()
+    yield evolve(out / "case.toml", out, world)["axial_dipole"]
+    with h5py.File(out / "map.h5", locking=False) as file:
+        yield file["Data"][...]
+
+
+def maxcut(world):
+    from hpcpar.solvers.maxcut import Settings, solve
+
+    matrix = np.triu(np.random.default_rng(0).integers(-3, 4, (6, 6)))
+    for unit, tempering in (1, False), (0.3, True):
+        found = solve(unit * matrix, Settings(sweeps=2, replicas=128, tempering=tempering), world=world)
+        yield from (found.partition, [row["cut"] for row in found.summary["history"]])
+
+
 TOLERANCES = {halos: 0, reductions: 0, files: 0, kernels: 1e-6, ghosts: 0, tsunami: 1e-10, bundle: 1e-8}
-TOLERANCES |= {particles: 0, voronoi: 1e-12, llama: 1e-4}
+TOLERANCES |= {particles: 0, voronoi: 1e-12, llama: 1e-4, flux: 1e-9, maxcut: 0}
 assert not stand_in or sorted(gpu.comm.allgather(gpu._backend.index)) == sorted(np.arange(gpu.size) % 2)
 for part, rtol in TOLERANCES.items():
     if part.__name__ in sys.argv[2:]:

@@ -1,0 +1,121 @@
+"""Run a case file: as it is, or as the ensemble that its [ensemble] table describes."""
+
+from __future__ import annotations
+
+import csv
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.cli.maps import draw
+from hpcpar.cli.options import Options
+from hpcpar.cli.progress import hidden
+from hpcpar.cli.summary import earlier_summary, write_summary
+from hpcpar.io import case as case_file
+from hpcpar.io.text import as_text
+from hpcpar.io.together import replacing, together
+from hpcpar.io.variations import Variations, changed
+from hpcpar.run.ensemble import Member, Outcome, generator
+
+_UNLISTED = {"version", "ranks", "threads", "device", "solve_seconds", "case_sha256"}
+
+
+class Solver(NamedTuple):
+    """A solver that takes case files.
+
+    `solve(world, path, case, changes, folder, **options)` runs one case, which is a `model`, and returns its summary.
+    `changes` are an ensemble's to the file. By default an ensemble's maps are of `variable` in the result `file`.
+    """
+
+    model: type[case_file.Section]
+    solve: Callable[..., dict[str, Any]]
+    file: str
+    variable: str
+
+
+class _Table(case_file.Section):
+    ensemble: Variations
+
+
+def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: Any) -> dict[str, Any]:
+    """Returns the summary. `options` are those of `Options.run`. Collective."""
+    with together(world.comm, f"read {path}"):
+        tables = case_file.load(path)
+        table = {key: tables.pop(key) for key in list(tables) if key.lower() == "ensemble"}
+        plan = case_file.validate(path, table, _Table).ensemble if table else Variations()
+
+        def case_of(number: int, rng: np.random.Generator) -> tuple[case_file.Section, dict[str, Any]]:
+            changes = plan.changes(number, rng)
+            if table and "seed" in solver.model.model_fields:
+                changes.setdefault("seed", int(rng.integers(2**31)))
+            return case_file.validate(path, changed(tables, changes), solver.model), changes
+
+        first, _ = case_of(0, generator(plan.seed, 0))
+    if not table:
+        return solver.solve(world, path, first, {}, out, **options)
+
+    def work(member: Member) -> dict[str, Any]:
+        token = hidden.set(True)
+        try:
+            case, changes = case_of(member.number, member.rng)
+            summary = solver.solve(member.world, path, case, changes, member.folder, **options | {"overwrite": False})
+        finally:
+            hidden.reset(token)
+        member.world.print(f"member {member.number} of {plan.count} is done", file=sys.stderr)
+        return {key: value for key, value in summary.items() if key not in _UNLISTED}
+
+    identity = {"first": case_file.identity(world.comm, first, None)}
+    identity |= plan.model_dump(mode="json", include={"sweep", "sample"})
+    begun, given = time.perf_counter(), {"overwrite": options["overwrite"], "max_wall": options["max_wall"]}
+    outcomes = hp.ensemble(world, out, work, plan.count, ranks=plan.ranks, seed=plan.seed, case=identity, **given)
+    seconds, files = time.perf_counter() - begun, [o.folder / solver.file for o in outcomes if o.error is None]
+    earlier_summary(world, out, (), trust=False)
+    with together(world.comm, f"write into {out}"):
+        if world.rank == 0:
+            _write_table(
+                out / "members.csv", [plan.changes(n, generator(plan.seed, n)) for n in range(plan.count)], outcomes
+            )
+            for name in ("ensemble.nc", "overview.png"):
+                (out / name).unlink(missing_ok=True)
+    if files:
+        hp.save_statistics(world, out / "ensemble.nc", files, plan.variable or solver.variable, plan.levels)
+    with together(world.comm, f"write into {out}"):
+        if files and world.rank == 0:
+            draw(out / "overview.png", out / "ensemble.nc")
+    failed = [number for number, outcome in enumerate(outcomes) if outcome.error is not None]
+    return write_summary(world, out, seconds, members=plan.count, failed=failed)
+
+
+def _write_table(path: Path, changes: Sequence[Mapping[str, Any]], outcomes: Sequence[Outcome]) -> None:
+    def cell(value: Any) -> Any:
+        return (
+            as_text(value)
+            if isinstance(value, str)
+            else value
+            if np.isscalar(value)
+            else json.dumps(value, default=str)
+        )
+
+    rows = [
+        {"member": number, **theirs, **(outcome.result or {}), "error": outcome.error or ""}
+        for number, (theirs, outcome) in enumerate(zip(changes, outcomes, strict=True))
+    ]
+    names = sorted(dict.fromkeys(name for row in rows for name in row), key="error".__eq__)
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(map(cell, names))
+        table.writerows([cell(row.get(name, "")) for name in names] for row in rows)
+
+
+def conclude(options: Options, summary: Mapping[str, Any]) -> None:
+    """Say how `run_case` ended; `RunError` if members have failed."""
+    if failed := summary.get("failed"):
+        raise hp.RunError(f"{len(failed)} of {summary['members']} members failed; see {options.out / 'members.csv'}")
+    what = next(f"{summary[key]} {key}" for key in ("members", "steps") if key in summary)
+    options.world.print(f"{what} in {summary['solve_seconds']:.3g} s; see {options.out / 'overview.png'}")

@@ -1,0 +1,151 @@
+"""From a case file to its results."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar import cli
+from hpcpar.io import case as case_file
+from hpcpar.io import clock, hipft
+from hpcpar.io.durations import Duration
+from hpcpar.io.together import together
+from hpcpar.solvers.flux import history
+from hpcpar.solvers.flux.case import Case
+from hpcpar.solvers.flux.sources import Source, Sources
+from hpcpar.solvers.flux.surface import Surface, standard_flows
+
+TimedFlows = Callable[[Any, Any, float], tuple[Any, Any]]
+_FILES = "map.h5", "history.csv", "overview.png"
+
+
+def evolve(
+    case: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    world: hp.World | None = None,
+    *,
+    flows: TimedFlows | None = None,
+    source: Source | None = None,
+    overwrite: bool = False,
+    checkpoint_every: int | Duration | None = "10min",
+    max_wall: Duration | None = None,
+) -> dict[str, Any]:
+    """Run a case file, or resume it; write the results into the folder `out`, and return the summary. Collective.
+
+    `flows` and `source` are functions of (theta, phi, hours), the first two NumPy arrays that broadcast. The flows give
+    the southward and eastward speeds in m/s, in place of the case's. The source gives gauss an hour, beside the case's.
+    """
+    solver = cli.Solver(Case, functools.partial(_solve, flows, source), "map.h5", "Data")
+    options: Any = {"overwrite": overwrite, "checkpoint_every": checkpoint_every, "max_wall": max_wall}
+    return cli.run_case(world or hp.init(), Path(case), Path(out), solver, **options)
+
+
+def _after(hours: float, interval: float) -> float:
+    """The first multiple of the interval that is later."""
+    return (math.floor(hours / interval + 1e-9) + 1) * interval
+
+
+class Sun:
+    """A case's field in time. All methods are collective."""
+
+    def __init__(self, world: hp.World, case: Case, flows: TimedFlows | None, source: Source | None) -> None:
+        self.surface = surface = Surface(world, case.map)
+        self._case, self._flows, self._sources = case, flows, Sources(surface, case, source)
+        if case.flow_maps:
+            surface.set_flow_maps(surface.read(case.flow_maps.theta), surface.read(case.flow_maps.phi))
+        elif case.flows:
+            surface.set_flows(standard_flows)
+        self._sources.assimilate(0.0)
+        self.hours, self.rows = 0.0, [history.measure(surface, 0.0)]
+
+    def _take_flows(self, hours: float) -> None:
+        if flows := self._flows:
+            self.surface.set_flows(lambda theta, phi: flows(theta, phi, hours))
+
+    def step(self) -> None:
+        """One of the equal steps to the next event, split in Strang's way."""
+        case, surface, start = self._case, self.surface, self.hours
+        noting = min(_after(start, case.history_interval), case.hours)
+        events = [noting, *(seen.hours for seen in case.assimilate if seen.hours > start)]
+        event = min(*events, _after(start, case.emergence.lifetime) if case.emergence else math.inf)
+        self._take_flows(start)
+        while True:  # flows that change are taken at the middle of the step, where they may ask for a shorter one
+            steps = max(math.ceil((event - start) / surface.longest_step), 1)
+            stop = event if steps == 1 else start + (event - start) / steps
+            self._take_flows(middle := (start + stop) / 2)
+            if stop - start < 2 * surface.longest_step:
+                break
+        moving = surface.longest_step < math.inf
+        self._sources.add(start, middle)
+        if moving:
+            surface.advect(middle - start if case.diffusivity else stop - start, case.attenuation)
+        if case.diffusivity:
+            surface.diffuse(stop - start, case.diffusivity)
+        if moving and case.diffusivity:
+            surface.advect(stop - middle, case.attenuation)
+        self._sources.add(middle, stop)
+        self._sources.assimilate(stop)
+        self.hours = stop
+        if stop == noting:
+            self.rows.append(history.measure(surface, stop))
+            if not np.isfinite(self.rows[-1]).all():
+                raise hp.RunError(f"the field is not finite at {stop:g} h; check the sources")
+
+    def checkpoint(self) -> dict[str, Any]:
+        """All that changes, for `hp.Run`."""
+        return {"hours": self.hours, "field": self.surface.b, "history": np.array(self.rows)}
+
+    def restore(self, saved: Any) -> None:
+        """Take up the state of a checkpoint."""
+        saved.fill("field", self.surface.b)
+        self.surface.set(self.surface.b.owned)
+        self.hours, self.rows = saved["hours"], list(saved["history"])
+
+
+def _solve(
+    flows: TimedFlows | None,
+    source: Source | None,
+    world: hp.World,
+    path: Path,
+    case: Case,
+    changes: Mapping[str, Any],
+    folder: Path,
+    *,
+    checkpoint_every: Any,
+    **options: Any,
+) -> dict[str, Any]:
+    with together(world.comm, f"use {folder}"):
+        if case.map.resolve() == (folder / "map.h5").resolve():
+            raise hp.InputError(f"the result would replace the input, {case.map}; choose another folder for it")
+    sun, identity = Sun(world, case, flows, source), case_file.identity(world.comm, case, {"hours"})
+    identity |= {f"{name} in Python": True for name, given in (("flows", flows), ("source", source)) if given}
+    state: dict[str, Any] = {"sun": sun, "seconds": 0.0}
+    with contextlib.closing(hp.Run(world, folder, state=state, case=identity, **options)) as run:
+        if sun.hours > case.hours:
+            raise hp.InputError(f"{folder} is already at {sun.hours:g} h, past the hours of {path}; use --overwrite")
+        if summary := cli.earlier_summary(world, folder, _FILES, trust=run.restored, hours=case.hours):
+            return summary
+        begun = clock.working_time() - state["seconds"]
+        with cli.progress(world, "flux", case.hours, sun.hours) as show:
+            for _ in run.steps(checkpoint_every=checkpoint_every, extend=True):
+                if sun.hours == case.hours:
+                    break
+                sun.step()
+                state["seconds"] = world.broadcast(clock.working_time() - begun)
+                show(sun.hours, f"{sun.hours:.6g} h")
+        run.finish()
+    surface, last = sun.surface, dict(zip(history.COLUMNS, sun.rows[-1].tolist(), strict=False))
+    values = world.to_host(surface.b.owned)
+    hipft.write(world.comm, folder / "map.h5", surface.nodes, surface.grid.slices[0].start, values, hours=case.hours)
+    with together(world.comm, f"write into {folder}"):
+        if world.rank == 0:
+            history.write(folder, np.array(sun.rows))
+    return cli.write_summary(world, folder, state["seconds"], steps=run.step, **last)

@@ -1,0 +1,64 @@
+"""What adds to the field: sources, random emergence, and observations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.solvers.flux.case import Case, Observation
+from hpcpar.solvers.flux.scheme import Array
+from hpcpar.solvers.flux.surface import RADIUS, Surface
+
+Source: TypeAlias = Callable[[Any, Any, float], Any]
+"""From (theta, phi, hours) to gauss an hour."""
+
+
+class Sources:
+    """All methods are collective."""
+
+    def __init__(self, surface: Surface, case: Case, function: Source | None) -> None:
+        self._surface, self._case, self._function = surface, case, function
+        self._steady = [surface.read(case.source)] if case.source else []
+        self._epoch, self._random = -1, None
+        for observation in case.assimilate:  # so that a bad file is found at the start
+            self._read(observation)
+
+    def add(self, start: float, stop: float) -> None:
+        """By the midpoint rule."""
+        surface, middle, rates = self._surface, (start + stop) / 2, list(self._steady)
+        if self._function:
+            rates.append(surface.world.xp.asarray(self._function(surface.theta, surface.phi, middle)))
+        if emergence := self._case.emergence:
+            if (epoch := int(middle / emergence.lifetime)) != self._epoch:
+                self._epoch, self._random = epoch, self._emerging(epoch, emergence.flux_per_hour)
+            rates.append(self._random)
+        if rates:
+            surface.set(surface.b.owned + (stop - start) * sum(rates))
+
+    def _emerging(self, epoch: int, flux: float) -> Array:
+        """Gaussian noise with no net flux, and on average this unsigned flux. Each row has a generator of its own."""
+        surface, world, rows = self._surface, self._surface.world, self._surface.grid.slices[0]
+        seeds = ([self._case.seed, epoch, row] for row in range(rows.start, rows.stop))
+        noise = np.array([np.random.default_rng(seed).standard_normal(len(surface.phi)) for seed in seeds])
+        mean = math.fsum(np.concatenate(world.comm.allgather(surface.areas * noise.sum(axis=1)))) / (4 * math.pi)
+        return world.xp.asarray((noise - mean) * (flux * math.sqrt(math.pi / 2) / (4 * math.pi * (RADIUS * 1e5) ** 2)))
+
+    def _read(self, observation: Observation) -> tuple[Array, Array]:
+        surface, xp = self._surface, self._surface.world.xp
+        seen = surface.read(observation.map, gaps=True)
+        weights = surface.read(observation.weights) if observation.weights else xp.ones(seen.shape)
+        if surface.world.max(bool(((weights < 0) | (weights > 1)).any())):
+            raise hp.InputError(f"{observation.weights}: weights must be from 0 to 1")
+        share = 1.0 if observation.weight is None else observation.weight
+        return xp.nan_to_num(seen), xp.where(xp.isnan(seen), 0, share * weights)
+
+    def assimilate(self, hours: float) -> None:
+        """Blend in the maps of this time."""
+        for observation in self._case.assimilate:
+            if observation.hours == hours:
+                seen, weights = self._read(observation)
+                self._surface.set(weights * seen + (1 - weights) * self._surface.b.owned)

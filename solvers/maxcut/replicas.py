@@ -1,0 +1,111 @@
+"""Many replicas of one Ising problem, in blocks that are spread over the ranks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+import hpcpar as hp
+from hpcpar.solvers.maxcut import kernels
+from hpcpar.solvers.maxcut.kernels import LANES, WINDOWS, Array, Graph
+
+_HOT, _COLD = 0.75, 0.1
+"""Of the RMS field at a vertex among random spins, near which a spin glass freezes."""
+
+
+def graph_of(matrix: Any, fields: Array, dtype: Any = np.float64, unit: float = 1) -> Graph:
+    """On the host."""
+    reals = ((values / unit).astype(dtype) for values in (matrix.data, fields))
+    return Graph(matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32), *reals)
+
+
+class Replicas:
+    """Random numbers belong to a block and a round, whichever rank has the block. All methods are collective.
+
+    `best` are the spins of the least `energy` that has been seen. `levels` are the replicas' places, from 0 (hot) to 1.
+    """
+
+    def __init__(self, world: hp.World, matrix: Any, fields: Array, count: int, seed: int) -> None:
+        self._world, self._seed, self._width, xp = world, seed, kernels.width_for(world), world.xp
+        sizes = np.sqrt(matrix.power(2).sum(axis=1) + fields**2)
+        low, high = np.quantile(sizes[sizes > 0], (0.1, 0.9)) if sizes.any() else (1, 1)
+        small = (abs(matrix).sum(axis=1) + abs(fields)).max() < 2**15 and not any(
+            (a % 1).any() for a in (matrix.data, fields)
+        )
+        self._range, self._unit = (math.sqrt(_HOT * high), math.sqrt(_COLD * low)), 1 if small else high
+        self._graph = Graph(*map(xp.asarray, graph_of(matrix, fields, np.int16 if small else np.float32, self._unit)))
+        self._upper = Graph(*map(xp.asarray, graph_of(scipy.sparse.triu(matrix, format="csr"), fields)))
+        self._work = (matrix.nnz + 10 * len(fields)) * len(self._width) / 30
+        self._quantiles = -np.log((np.arange(WINDOWS) + 0.5) / WINDOWS).astype(np.float32)
+        self.rounds, self.energy, self.best = 0, math.inf, np.ones(len(fields), np.int8)
+        self._lay_out(-(-count // LANES))
+        for spins, block in zip(self._spins, self._blocks, strict=True):
+            spins[...] = xp.asarray(2 * self._rng(1, block).integers(2, size=spins.shape, dtype=np.int8) - 1)
+
+    def _lay_out(self, blocks: int) -> None:
+        world, self.count = self._world, blocks * LANES
+        if -(-blocks // world.size) * LANES * len(self.best) > world.min(world.memory) / 3:
+            raise hp.InputError(f"{self.count:,} replicas of {len(self.best):,} vertices do not fit the memory")
+        self._blocks = range(*(-(-blocks * rank // world.size) for rank in (world.rank, world.rank + 1)))
+        self._spins = world.xp.zeros((len(self._blocks), len(self.best), LANES), np.int8)
+        self.levels = np.linspace(0, 1, self.count)
+
+    def _rng(self, *key: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
+
+    def temperatures(self, levels: Array) -> Array:
+        """They are evenly spaced in their square roots."""
+        return np.interp(levels, (0, 1), self._range) ** 2
+
+    def sweep(self, temperatures: Array, cooling: Array) -> None:
+        """A sweep at each replica's temperature times each factor."""
+        xp, rng, mine = self._world.xp, self._rng(2, self.rounds), slice(self._blocks.start, self._blocks.stop)
+        noise = np.resize(rng.permutation(self._quantiles), WINDOWS + LANES)
+        seeds = rng.integers(2**64, size=self.count // LANES, dtype=np.uint64)[mine]
+        heat = (temperatures / (2 * self._unit)).reshape(-1, LANES)[mine]
+        given = *(xp.asarray(a, np.float32) for a in (heat, cooling, noise)), xp.asarray(seeds), self._width
+        self._world.apply(kernels.sweep, self._items, self._spins, self._graph, *given, cost=self._work * len(cooling))
+        self.rounds += 1
+
+    @property
+    def _items(self) -> int:
+        return len(self._blocks) * LANES // len(self._width)
+
+    def measure(self) -> Array:
+        """All replicas' energies. It keeps the best spins."""
+        world, mine = self._world, self._world.xp.zeros((len(self._blocks), LANES))
+        world.apply(kernels.measure, self._items, mine, self._spins, self._upper, self._width, cost=self._work)
+        shares = world.comm.allgather(world.to_host(mine).ravel())
+        if (energies := np.concatenate(shares)).min() < self.energy:
+            block, lane = divmod(int(energies.argmin()), LANES)
+            holder = int(np.searchsorted(np.cumsum(list(map(len, shares))), block * LANES, side="right"))
+            spins = world.to_host(self._spins[block - self._blocks.start, :, lane]) if holder == world.rank else None
+            self.best, self.energy = np.array(world.broadcast(spins, holder)), float(energies.min())
+        return energies
+
+    def swap(self, energies: Array) -> None:
+        """Offer every second pair of neighboring temperatures a swap. All ranks decide alike, and no spins travel."""
+        order = np.argsort(self.levels)[self.rounds % 2 :]
+        a, b = order[:-1:2], order[1::2]
+        beta = 1 / self.temperatures(self.levels)
+        taken = (beta[a] - beta[b]) * (energies[a] - energies[b]) > -self._rng(3, self.rounds).exponential(size=len(a))
+        self.levels[a[taken]], self.levels[b[taken]] = self.levels[b[taken]], self.levels[a[taken]]
+
+    def _shard(self) -> hp.Shard:
+        return hp.Shard(self._spins, (self._blocks.start, 0, 0), (self.count // LANES, *self._spins.shape[1:]))
+
+    def checkpoint(self) -> dict[str, Any]:
+        """All that changes, for `hp.Run`."""
+        return {
+            "spins": self._shard(),
+            **{name: getattr(self, name) for name in ("levels", "best", "energy", "rounds")},
+        }
+
+    def restore(self, saved: Any) -> None:
+        """Take up a checkpoint's replicas, however many they are."""
+        self._lay_out(saved.shape("spins")[0])
+        saved.fill("spins", self._shard())
+        self.levels, self.best, self.energy, self.rounds = (saved[n] for n in ("levels", "best", "energy", "rounds"))

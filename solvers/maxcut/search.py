@@ -1,0 +1,181 @@
+"""Search for a ground state, within a time or a number of sweeps."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+import hpcpar as hp
+from hpcpar import cli
+from hpcpar.io import clock
+from hpcpar.io.durations import Duration
+from hpcpar.io.together import replacing, together
+from hpcpar.solvers.maxcut import kernels
+from hpcpar.solvers.maxcut.kernels import LANES, Array
+from hpcpar.solvers.maxcut.replicas import Replicas, graph_of
+
+_ROUNDS, _LONGEST_ROUND = 200, 1000
+"""An anneal is measured so many times, or after so many sweeps if that is sooner."""
+_SWEEPS_PER_SWAP = 20
+_ON_GPU, _WITH_SWEEPS = 1 << 14, 256
+"""Replicas: on each GPU; and in all, where the result must not depend on the ranks."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `hpcpar maxcut`; docs/maxcut.md describes them."""
+
+    seconds: float | None = None
+    sweeps: int | None = None
+    replicas: int | None = None
+    tempering: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.seconds is not None and self.sweeps is not None:
+            raise hp.InputError("give --seconds or --sweeps, not both")
+        for name in ("seconds", "sweeps", "replicas"):
+            if (value := getattr(self, name)) is not None and not 0 < value < (2**24 if name == "replicas" else 1e15):
+                raise hp.InputError(f"--{name} must be positive and of a sensible size, not {value}")
+        if self.seed < 0:
+            raise hp.InputError(f"--seed must be 0 or more, not {self.seed}")
+
+
+class Solution(NamedTuple):
+    """Each vertex's side, 0 for the spin +1 and 1 for -1; the cut and the energy, computed from that; the summary."""
+
+    partition: Array
+    cut: float
+    energy: float
+    summary: dict[str, Any]
+
+
+def _problem(given: Any, fields: Any) -> tuple[Any, Array]:
+    matrix = scipy.sparse.csr_array(given, dtype=np.float64)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
+        raise hp.InputError(f"the matrix must be square and not empty, not {matrix.shape}")
+    fields = np.zeros(matrix.shape[0]) if fields is None else np.asarray(fields, np.float64)
+    if fields.shape != matrix.shape[:1] or not all((abs(values) < 1e30).all() for values in (fields, matrix.data)):
+        raise hp.InputError("there must be one field for each vertex, and fields and weights must be below 1e30")
+    upper, lower = scipy.sparse.triu(matrix, 1, "csr"), scipy.sparse.tril(matrix, -1).T.tocsr()
+    if upper.count_nonzero() and lower.count_nonzero() and (upper != lower).nnz:
+        raise hp.InputError("the matrix must be symmetric, or hold one triangle only")
+    upper = upper if upper.count_nonzero() else lower
+    return (upper + upper.T).tocsr().sorted_indices(), fields
+
+
+def solve(
+    matrix: Any,
+    settings: Settings | None = None,
+    *,
+    fields: Any = None,
+    world: hp.World | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    checkpoint_every: int | Duration | None = "10min",
+    max_wall: Duration | None = None,
+) -> Solution:
+    """Minimize the sum of J s s over the edges and of h s over the vertices. Without `fields` h, it maximizes the cut.
+
+    All ranks give the same `matrix` J, sparse or dense, symmetric or one triangle; its diagonal is ignored. With `out`,
+    the run shows its progress, checkpoints there, resumes, and writes the command's files. Collective.
+    """
+    world, settings = world or hp.init(), settings or Settings()
+    with together(world.comm, "take the graph"):
+        matrix, fields = _problem(matrix, fields)
+    graph = graph_of(matrix, fields)
+    digest = hashlib.sha256(b"".join(array.tobytes() for array in graph)).hexdigest()[:16]
+    if len(set(world.comm.allgather((digest, settings)))) > 1:
+        raise hp.InputError("the ranks were given different graphs or settings")
+    fill = world.sum(
+        min(_ON_GPU, world.memory // (4 * len(fields))) if world.device == "gpu" else LANES * world.threads
+    )
+    replicas = Replicas(
+        world, matrix, fields, settings.replicas or (_WITH_SWEEPS if settings.sweeps else fill), settings.seed
+    )
+    state: dict[str, Any] = {"replicas": replicas, "seconds": 0.0, "sweeps": 0, "history": []}
+    with contextlib.ExitStack() as stack:
+        steps: Iterable[int] = itertools.count()
+        if out:
+            case = {"graph": digest, **dataclasses.asdict(settings)}
+            run = hp.Run(world, out, state=state, case=case, overwrite=overwrite, max_wall=max_wall)
+            steps = stack.enter_context(contextlib.closing(run)).steps(checkpoint_every=checkpoint_every)
+            cli.earlier_summary(world, Path(out), (), trust=False)
+        show = stack.enter_context(cli.progress(world, "maxcut", 1)) if out else lambda done, note: None
+        half = math.fsum(matrix.data) / 4
+        for done in _rounds(world, replicas, settings, state, steps):
+            show(done, f"cut {half - replicas.energy / 2:.10g}")
+        if out:
+            run.finish()
+    spins = replicas.best.copy()
+    kernels.descend(spins, graph)
+    edges = scipy.sparse.triu(matrix)
+    apart = spins[edges.row] != spins[edges.col]
+    cut, energy = math.fsum(edges.data[apart]), math.fsum([*np.where(apart, -edges.data, edges.data), *fields * spins])
+    keys: dict[str, Any] = {"cut": int(cut) if cut.is_integer() else cut, "energy": energy, "vertices": len(spins)}
+    keys |= {"edges": edges.nnz, "replicas": replicas.count, "sweeps": state["sweeps"]}
+    keys["history"] = [{"seconds": seconds, "cut": half - least / 2} for seconds, least in state["history"]]
+    solution = Solution((spins < 0).astype(np.int8), cut, energy, {"solve_seconds": state["seconds"], **keys})
+    if not out:
+        return solution
+    with together(world.comm, f"write into {out}"):
+        if world.rank == 0:
+            _write(Path(out), solution)
+    return solution._replace(summary=cli.write_summary(world, Path(out), state["seconds"], **keys))
+
+
+def _rounds(
+    world: hp.World, replicas: Replicas, settings: Settings, state: dict[str, Any], steps: Iterable[int]
+) -> Iterable[float]:
+    """Search, and yield the share that is done after each round of sweeps. Rank 0's clock sets the pace for all."""
+    limit, rounds = settings.seconds or 10.0, replicas.rounds
+    replicas.sweep(np.ones(replicas.count), np.ones(0))  # compiles, so that no rank waits for another on the clock
+    replicas.rounds = rounds
+    replicas.measure()
+    begun = clock.working_time() - state["seconds"]
+    for _ in steps:
+        sweeps, seconds = state["sweeps"], state["seconds"]
+        done = sweeps / settings.sweeps if settings.sweeps else seconds / limit
+        each = 1 / settings.sweeps if settings.sweeps else done / sweeps if sweeps else 0
+        if done + each / 2 >= 1:
+            return
+        wanted = _SWEEPS_PER_SWAP if settings.tempering else min(1 / _ROUNDS / (each or 1), _LONGEST_ROUND)
+        count = max(round(min(wanted, (1 - done) / each)), 1) if each else 1
+        if settings.tempering:
+            replicas.sweep(replicas.temperatures(replicas.levels), np.ones(count))
+            replicas.swap(replicas.measure())
+        else:
+            temperatures = replicas.temperatures(done + each * np.arange(1, count + 1))
+            replicas.sweep(np.full(replicas.count, temperatures[0]), temperatures / temperatures[0])
+            replicas.measure()
+        state["sweeps"], state["seconds"] = sweeps + count, world.broadcast(clock.working_time() - begun)
+        if not state["history"] or replicas.energy < state["history"][-1][1]:
+            state["history"].append((state["seconds"], replicas.energy))
+        yield min(done + each * count, 1)
+
+
+def _write(folder: Path, solution: Solution) -> None:
+    from matplotlib.figure import Figure
+
+    with replacing(folder / "partition.txt") as partial:
+        np.savetxt(partial, solution.partition, "%d")
+    rows = [(row["seconds"], row["cut"]) for row in solution.summary["history"]]
+    seconds, cuts = np.array([*rows, (solution.summary["solve_seconds"], rows[-1][1])]).T
+    figure = Figure((8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.step(seconds, cuts, where="post")
+    title = f"cut {solution.cut:.10g}, from {solution.summary['replicas']:,} replicas"
+    axes.set(xlabel="seconds", ylabel="best cut so far", title=title)
+    axes.spines[["top", "right"]].set_visible(False)
+    with replacing(folder / "overview.png") as partial:
+        figure.savefig(partial, dpi=110)

@@ -1,0 +1,109 @@
+"""Flux transport, against closed forms and HipFT."""
+
+import json
+
+import h5py
+import numpy as np
+import pytest
+
+import hpcpar as hp
+from hpcpar.solvers.flux import evolve, scheme
+from launching import HPCPAR, run
+from suns import RADIUS, error, nodes, observed, result, soccer_ball, write_case, write_map
+
+SHAPE = 21, 32
+
+
+def history(folder):
+    return np.genfromtxt(folder / "history.csv", delimiter=",", names=True)
+
+
+@pytest.mark.parametrize(("turning", "of_hipft", "order"), [(False, 8.7e-5, 2), (True, 9.7e-4, 3)])
+def test_the_closed_forms(world, tmp_path, turning, of_hipft, order):
+    coarse, fine = (error(world, tmp_path / str(n), (n, 2 * n), turning) for n in (90, 180))
+    assert fine <= of_hipft and np.log2(coarse / fine) > order - 0.15
+
+
+def test_an_observed_map(world, tmp_path, data):
+    found, rows = observed(world, tmp_path, data), history(tmp_path)
+    theirs = np.genfromtxt(data / "solar/hipft_history.out", names=True)[-1]
+    assert found["axial_dipole"] == pytest.approx(theirs["AX_DIPOLE"], rel=0.003)
+    assert found["positive_flux"] == pytest.approx(theirs["FLUX_POSITIVE"], rel=0.03)
+    assert found["equatorial_dipole"] == pytest.approx(theirs["EQ_DIPOLE"], rel=0.02)
+    north = (theirs["NPOLE_FLUX_POSITIVE"] + theirs["NPOLE_FLUX_NEGATIVE"]) / theirs["NPOLE_AREA"]
+    assert found["north_field"] == pytest.approx(north, rel=0.02)
+    assert np.ptp(rows["positive_flux"] + rows["negative_flux"]) < 1e-14 * found["positive_flux"]
+    with h5py.File(tmp_path / "map.h5") as ours, h5py.File(data / "solar/cr2252_180x360.h5") as given:
+        np.testing.assert_equal([ours[n][...] for n in ("dim1", "dim2")], [given[n][...] for n in ("dim1", "dim2")])
+
+
+def test_a_flow_from_maps_carries_the_field_over_the_poles(world, tmp_path):
+    """A quarter turn about the x axis takes y to z."""
+    shape, speed = (25, 49), np.pi / 2 * RADIUS / (3.6 * 100)
+    case = write_case(
+        tmp_path, shape, lambda t, p: 1 + np.sin(t) * np.sin(p), 100, 'flow_maps = {theta = "t.h5", phi = "p.h5"}'
+    )
+    write_map(tmp_path / "t.h5", shape, lambda t, p: -speed * np.sin(p))
+    write_map(tmp_path / "p.h5", shape, lambda t, p: -speed * np.cos(t) * np.cos(p))
+    evolve(case, tmp_path, world)
+    assert abs(result(tmp_path) - 1 - np.cos(nodes(shape)[0])).max() < 0.03
+    rows = history(tmp_path)
+    np.testing.assert_allclose(
+        rows["positive_flux"] + rows["negative_flux"], 4 * np.pi * (1e5 * RADIUS) ** 2, rtol=1e-13
+    )
+
+
+def test_attenuation(world):
+    b, factor = np.linspace(-9000, 9000, 2001)[None], np.zeros((1, 2001))
+    grid = hp.Grid(world, b.shape, halo=0)
+    grid.apply(scheme.attenuate, grid.wrap(factor), grid.wrap(b), 1 / 300)
+    np.testing.assert_allclose(factor, 1 - np.tanh(abs(b) / 300), rtol=0, atol=1e-6)
+
+
+def test_sources_and_observations(world, tmp_path):
+    keys = 'flows = false\nsource = "s.h5"\n[[assimilate]]\nhours = 4.5\nmap = "o.h5"\nweight = 0.5\nweights = "w.h5"'
+    case, (theta, phi) = write_case(tmp_path, SHAPE, hours=10, keys=keys), nodes(SHAPE)
+    write_map(tmp_path / "s.h5", SHAPE, lambda t, p: np.cos(t))
+    write_map(tmp_path / "o.h5", SHAPE, lambda t, p: np.where(t < 1, np.nan, 7))
+    write_map(tmp_path / "w.h5", SHAPE, lambda t, p: np.sin(t))
+    evolve(case, tmp_path, world, source=lambda theta, phi, hours: 2 * hours)
+    then, weight = soccer_ball(theta, phi) + 4.5 * np.cos(theta) + 4.5**2, np.sin(theta) / 2 * (theta >= 1)
+    np.testing.assert_allclose(
+        result(tmp_path), then + weight * (7 - then) + 5.5 * np.cos(theta) + 100 - 4.5**2, atol=1e-10
+    )
+
+
+def test_emergence(world, tmp_path):
+    keys = "flows = false\nemergence = {flux_per_hour = 1e21, lifetime = 2}"
+    found = evolve(write_case(tmp_path, (90, 180), lambda t, p: 0, 8, keys), tmp_path, world)
+    assert found["positive_flux"] == pytest.approx(1e21 * 2 * 4**0.5 / 2, rel=0.03)  # a random walk of four steps
+    assert found["negative_flux"] == pytest.approx(-found["positive_flux"], rel=1e-13)
+
+
+def test_the_same_bits_on_1_to_5_ranks_and_after_resuming(world, tmp_path):
+    keys = "diffusivity = 3000\nattenuation = 300\nemergence = {flux_per_hour = 1e22, lifetime = 7}\n"
+    keys += '[[assimilate]]\nhours = 20\nmap = "start.h5"\nweight = 0.2'
+    evolve(write_case(tmp_path, SHAPE, hours=48, keys=keys), tmp_path / "whole", world)
+    for ranks in (2, 3, 4, 5):
+        case = write_case(tmp_path, SHAPE, hours=12 * (ranks - 1), keys=keys)
+        run(ranks, HPCPAR, "flux", case, "--device", "cpu", "--out", tmp_path / "parts")
+    np.testing.assert_equal(result(tmp_path / "parts"), result(tmp_path / "whole"))
+    assert (tmp_path / "parts/history.csv").read_text() == (tmp_path / "whole/history.csv").read_text()
+    assert json.loads((tmp_path / "parts/summary.json").read_text())["hours"] == 48
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("Data", lambda a: a.T, r"Data is \(32, 21\)"),
+        ("Data", lambda a: np.where(np.arange(32) == 4, np.nan, a), r"Data\[0, 4\] is nan"),
+        ("dim2", np.degrees, "colatitude, must run evenly"),
+        ("dim1", lambda a: a * 31 / 32, "phi, must run evenly"),
+    ],
+)
+def test_bad_maps(world, tmp_path, name, change, message):
+    case = write_case(tmp_path, SHAPE)
+    with h5py.File(tmp_path / "start.h5", "a") as file:
+        file[name] = change(file.pop(name)[...])
+    with pytest.raises(hp.InputError, match=message):
+        evolve(case, tmp_path, world)
