@@ -50,20 +50,20 @@ def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: 
         table = {key: tables.pop(key) for key in list(tables) if key.lower() == "ensemble"}
         plan = case_file.validate(path, table, _Table).ensemble if table else Variations()
 
-        def case_of(number: int, rng: np.random.Generator) -> tuple[case_file.Section, dict[str, Any]]:
-            changes = plan.changes(number, rng)
+        def changes_of(number: int) -> dict[str, Any]:
+            changes = plan.changes(number, rng := generator(plan.seed, number))
             if table and "seed" in solver.model.model_fields:
                 changes.setdefault("seed", int(rng.integers(2**31)))
-            return case_file.validate(path, changed(tables, changes), solver.model), changes
+            return changes
 
-        first, _ = case_of(0, generator(plan.seed, 0))
+        first = case_file.validate(path, changed(tables, changes_of(0)), solver.model)
     if not table:
         return solver.solve(world, path, first, {}, out, **options)
 
     def work(member: Member) -> dict[str, Any]:
         token = hidden.set(True)
         try:
-            case, changes = case_of(member.number, member.rng)
+            case = case_file.validate(path, changed(tables, changes := changes_of(member.number)), solver.model)
             summary = solver.solve(member.world, path, case, changes, member.folder, **options | {"overwrite": False})
         finally:
             hidden.reset(token)
@@ -78,9 +78,7 @@ def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: 
     earlier_summary(world, out, (), trust=False)
     with together(world.comm, f"write into {out}"):
         if world.rank == 0:
-            _write_table(
-                out / "members.csv", [plan.changes(n, generator(plan.seed, n)) for n in range(plan.count)], outcomes
-            )
+            _write_table(out / "members.csv", list(map(changes_of, range(plan.count))), outcomes)
             for name in ("ensemble.nc", "overview.png"):
                 (out / name).unlink(missing_ok=True)
     if files:

@@ -36,7 +36,7 @@ def attenuate(i: int, j: int, factor: Array, b: Array, per_gauss: float) -> None
     factor[i, j] = 2.0 / hp.fma(e * e, e * e, 1.0)
 
 
-def carried(flow: float, a: float, b: float, c: float, d: float, smooth: float) -> float:
+def carried(flow: float, a: float, b: float, c: float, d: float, smooth: float) -> Any:
     """What a flow carries through the face between b and c, by WENO3 (Jiang and Shu, 1996).
 
     Differences whose squares are well below `smooth` get the linear weights, so that extrema keep third order.

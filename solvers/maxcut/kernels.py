@@ -88,15 +88,41 @@ def measure(item: int, energies: Array, spins: Array, upper: Graph, width: Width
 @hp.compiled
 def descend(spins: Array, graph: Graph) -> None:
     """Flip single spins of one replica, on the host, for as long as that lowers the energy by more than rounding."""
-    changed = True
+    (starts, neighbors, weights, fields), changed = graph, True
     while changed:
         changed = False
         for v in range(len(spins)):
-            field, size = graph.fields[v], abs(graph.fields[v])
-            for edge in range(graph.starts[v], graph.starts[v + 1]):
+            field, size = fields[v], abs(fields[v])
+            for edge in range(starts[v], starts[v + 1]):
                 field, size = (
-                    field + graph.weights[edge] * spins[graph.neighbors[edge]],
-                    size + abs(graph.weights[edge]),
+                    field + weights[edge] * spins[neighbors[edge]],
+                    size + abs(weights[edge]),
                 )
             if field * spins[v] > 1e-12 * size:
                 spins[v], changed = -spins[v], True
+
+
+@hp.compiled
+def cross(spins: Array, other: Array, graph: Graph) -> None:
+    """Flip each connected region in which `spins` all agree with another replica, or all differ, if that gains.
+
+    On a sparse graph good replicas differ in many such regions, and each has found the better state of some.
+    """
+    starts, neighbors, weights, fields = graph  # within the loops, each use would count a reference
+    seen, region = np.zeros(len(spins), np.bool_), np.empty(len(spins), np.uint32)
+    for root in range(len(spins)):
+        if seen[root]:
+            continue
+        seen[root], region[0], done, count, gain, alike = True, root, 0, 1, 0.0, spins[root] == other[root]
+        while done < count:
+            v, done = region[done], done + 1
+            gain += fields[v] * spins[v]
+            for edge in range(starts[v], starts[v + 1]):
+                u = neighbors[edge]
+                if (spins[u] == other[u]) != alike:
+                    gain += weights[edge] * spins[u] * spins[v]
+                elif not seen[u]:
+                    seen[u], region[count], count = True, u, count + 1
+        for n in range(count if gain > 0 else 0):
+            v = region[n]
+            spins[v], other[v] = -spins[v], -other[v]  # both, so that the regions stay as they are

@@ -12,7 +12,8 @@ import hpcpar as hp
 from hpcpar.solvers.maxcut import kernels
 from hpcpar.solvers.maxcut.kernels import LANES, WINDOWS, Array, Graph
 
-_HOT, _COLD = 0.75, 0.1
+_CROSSED = 16
+_HOT, _COLD = 0.7, 0.1
 """Of the RMS field at a vertex among random spins, near which a spin glass freezes."""
 
 
@@ -78,13 +79,24 @@ class Replicas:
         """All replicas' energies. It keeps the best spins."""
         world, mine = self._world, self._world.xp.zeros((len(self._blocks), LANES))
         world.apply(kernels.measure, self._items, mine, self._spins, self._upper, self._width, cost=self._work)
-        shares = world.comm.allgather(world.to_host(mine).ravel())
-        if (energies := np.concatenate(shares)).min() < self.energy:
-            block, lane = divmod(int(energies.argmin()), LANES)
-            holder = int(np.searchsorted(np.cumsum(list(map(len, shares))), block * LANES, side="right"))
-            spins = world.to_host(self._spins[block - self._blocks.start, :, lane]) if holder == world.rank else None
-            self.best, self.energy = np.array(world.broadcast(spins, holder)), float(energies.min())
+        energies = np.concatenate(world.comm.allgather(world.to_host(mine).ravel()))
+        if energies.min() < self.energy:
+            self.best, self.energy = self._fetch(int(energies.argmin())), float(energies.min())
         return energies
+
+    def _fetch(self, replica: int) -> Array:
+        world, (block, lane) = self._world, divmod(replica, LANES)
+        holder = block * world.size // (self.count // LANES)
+        spins = world.to_host(self._spins[block - self._blocks.start, :, lane]) if holder == world.rank else None
+        return np.array(world.broadcast(spins, holder))
+
+    def polished(self, graph: Graph) -> Array:
+        """The best spins, after taking the better parts of the leading replicas, and a greedy descent."""
+        spins = self.best.copy()
+        for replica in np.argsort(self.measure(), kind="stable")[:_CROSSED].tolist():
+            kernels.cross(spins, self._fetch(replica), graph)
+        kernels.descend(spins, graph)
+        return spins
 
     def swap(self, energies: Array) -> None:
         """Offer every second pair of neighboring temperatures a swap. All ranks decide alike, and no spins travel."""

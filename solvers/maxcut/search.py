@@ -20,13 +20,14 @@ from hpcpar import cli
 from hpcpar.io import clock
 from hpcpar.io.durations import Duration
 from hpcpar.io.together import replacing, together
-from hpcpar.solvers.maxcut import kernels
 from hpcpar.solvers.maxcut.kernels import LANES, Array
 from hpcpar.solvers.maxcut.replicas import Replicas, graph_of
 
 _ROUNDS, _LONGEST_ROUND = 200, 1000
 """An anneal is measured so many times, or after so many sweeps if that is sooner."""
 _SWEEPS_PER_SWAP = 20
+_POLISHING = 40
+"""It takes about as long as so many sweeps."""
 _ON_GPU, _WITH_SWEEPS = 1 << 14, 256
 """Replicas: on each GPU; and in all, where the result must not depend on the ranks."""
 
@@ -117,14 +118,16 @@ def solve(
             show(done, f"cut {half - replicas.energy / 2:.10g}")
         if out:
             run.finish()
-    spins = replicas.best.copy()
-    kernels.descend(spins, graph)
+    begun = clock.working_time()
+    spins = replicas.polished(graph)
+    state["seconds"] += world.broadcast(clock.working_time() - begun)
     edges = scipy.sparse.triu(matrix)
     apart = spins[edges.row] != spins[edges.col]
     cut, energy = math.fsum(edges.data[apart]), math.fsum([*np.where(apart, -edges.data, edges.data), *fields * spins])
     keys: dict[str, Any] = {"cut": int(cut) if cut.is_integer() else cut, "energy": energy, "vertices": len(spins)}
     keys |= {"edges": edges.nnz, "replicas": replicas.count, "sweeps": state["sweeps"]}
     keys["history"] = [{"seconds": seconds, "cut": half - least / 2} for seconds, least in state["history"]]
+    keys["history"].append({"seconds": state["seconds"], "cut": keys["cut"]})
     solution = Solution((spins < 0).astype(np.int8), cut, energy, {"solve_seconds": state["seconds"], **keys})
     if not out:
         return solution
@@ -145,7 +148,8 @@ def _rounds(
     begun = clock.working_time() - state["seconds"]
     for _ in steps:
         sweeps, seconds = state["sweeps"], state["seconds"]
-        done = sweeps / settings.sweeps if settings.sweeps else seconds / limit
+        left = max(limit - _POLISHING * seconds / (sweeps or 1), limit / 2)
+        done = sweeps / settings.sweeps if settings.sweeps else seconds / left
         each = 1 / settings.sweeps if settings.sweeps else done / sweeps if sweeps else 0
         if done + each / 2 >= 1:
             return
@@ -169,11 +173,10 @@ def _write(folder: Path, solution: Solution) -> None:
 
     with replacing(folder / "partition.txt") as partial:
         np.savetxt(partial, solution.partition, "%d")
-    rows = [(row["seconds"], row["cut"]) for row in solution.summary["history"]]
-    seconds, cuts = np.array([*rows, (solution.summary["solve_seconds"], rows[-1][1])]).T
+    seconds, cuts = np.array([(row["seconds"], row["cut"]) for row in solution.summary["history"]]).T
     figure = Figure((8, 4.5), layout="constrained")
     axes = figure.subplots()
-    axes.step(seconds, cuts, where="post")
+    axes.step(seconds, cuts, ".-", where="post", markersize=3)
     title = f"cut {solution.cut:.10g}, from {solution.summary['replicas']:,} replicas"
     axes.set(xlabel="seconds", ylabel="best cut so far", title=title)
     axes.spines[["top", "right"]].set_visible(False)
