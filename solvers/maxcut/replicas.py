@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -90,10 +91,12 @@ class Replicas:
         spins = world.to_host(self._spins[block - self._blocks.start, :, lane]) if holder == world.rank else None
         return np.array(world.broadcast(spins, holder))
 
-    def polished(self, graph: Graph) -> Array:
+    def polished(self, graph: Graph, has_time: Callable[[], bool]) -> Array:
         """The best spins, after taking the better parts of the leading replicas, and a greedy descent."""
         spins = self.best.copy()
         for replica in np.argsort(self.measure(), kind="stable")[:_CROSSED].tolist():
+            if not has_time():
+                break
             kernels.cross(spins, self._fetch(replica), graph)
         kernels.descend(spins, graph)
         return spins

@@ -26,8 +26,8 @@ from hpcpar.solvers.maxcut.replicas import Replicas, graph_of
 _ROUNDS, _LONGEST_ROUND = 200, 1000
 """An anneal is measured so many times, or after so many sweeps if that is sooner."""
 _SWEEPS_PER_SWAP = 20
-_POLISHING = 40
-"""It takes about as long as so many sweeps."""
+_SEARCHING = 0.97
+"""The share of the time for sweeps; the rest is for polishing."""
 _ON_GPU, _WITH_SWEEPS = 1 << 14, 256
 """Replicas: on each GPU; and in all, where the result must not depend on the ranks."""
 
@@ -50,6 +50,11 @@ class Settings:
                 raise hp.InputError(f"--{name} must be positive and of a sensible size, not {value}")
         if self.seed < 0:
             raise hp.InputError(f"--seed must be 0 or more, not {self.seed}")
+
+    @property
+    def limit(self) -> float:
+        """The seconds that the search may take."""
+        return math.inf if self.sweeps else self.seconds or 10.0
 
 
 class Solution(NamedTuple):
@@ -118,9 +123,9 @@ def solve(
             show(done, f"cut {half - replicas.energy / 2:.10g}")
         if out:
             run.finish()
-    begun = clock.working_time()
-    spins = replicas.polished(graph)
-    state["seconds"] += world.broadcast(clock.working_time() - begun)
+    begun = clock.working_time() - state["seconds"]
+    spins = replicas.polished(graph, lambda: world.broadcast(clock.working_time() - begun < settings.limit))
+    state["seconds"] = world.broadcast(clock.working_time() - begun)
     edges = scipy.sparse.triu(matrix)
     apart = spins[edges.row] != spins[edges.col]
     cut, energy = math.fsum(edges.data[apart]), math.fsum([*np.where(apart, -edges.data, edges.data), *fields * spins])
@@ -141,15 +146,14 @@ def _rounds(
     world: hp.World, replicas: Replicas, settings: Settings, state: dict[str, Any], steps: Iterable[int]
 ) -> Iterable[float]:
     """Search, and yield the share that is done after each round of sweeps. Rank 0's clock sets the pace for all."""
-    limit, rounds = settings.seconds or 10.0, replicas.rounds
+    limit, rounds = _SEARCHING * settings.limit, replicas.rounds
     replicas.sweep(np.ones(replicas.count), np.ones(0))  # compiles, so that no rank waits for another on the clock
     replicas.rounds = rounds
     replicas.measure()
     begun = clock.working_time() - state["seconds"]
     for _ in steps:
         sweeps, seconds = state["sweeps"], state["seconds"]
-        left = max(limit - _POLISHING * seconds / (sweeps or 1), limit / 2)
-        done = sweeps / settings.sweeps if settings.sweeps else seconds / left
+        done = sweeps / settings.sweeps if settings.sweeps else seconds / limit
         each = 1 / settings.sweeps if settings.sweeps else done / sweeps if sweeps else 0
         if done + each / 2 >= 1:
             return
