@@ -47,8 +47,9 @@ for seed in map(int, sys.argv[1:]):
         for world in groups if len(case["points"]) > 200 else [groups[(number + seed) % len(groups)]]:
             compare(name, world, **case)
 
-# The outer cells are as wide as the box, and yet no rank fetches much of the cluster.
-print(compare("a cluster", everyone, plummer(40_000), hp.Box(periodic=True)))
+# The outer cells are as wide as the box, and yet a rank fetches not many more ghosts than among even points.
+even = tessellate(uniform(40_000)[everyone.rank :: everyone.size], hp.Box(periodic=True), everyone).statistics
+assert compare("a cluster", everyone, plummer(40_000), hp.Box(periodic=True))["ghosts"] < 2 * even["ghosts"], even
 
 twins = uniform(5, everyone.rank)
 if everyone.rank in (1, everyone.size - 1):
