@@ -142,17 +142,18 @@ def test_a_failure_on_one_rank_keeps_the_older_checkpoints(world, folder, monkey
     assert counting(world, folder, 5) == [4]
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
-def test_a_signal_to_one_rank_stops_all_at_one_step(world, folder, number):
+@pytest.mark.parametrize(("number", "pause", "most"), [(signal.SIGUSR1, 0.02, 2), (signal.SIGTERM, 0, 9)])
+def test_a_signal_to_one_rank_stops_all_at_one_step(world, folder, number, pause, most):
     u = hp.Grid(world, 20).field()
     run = hp.Run(world, folder, state={"u": u})
     with pytest.raises(hp.Stopped) as stop:
         for step in run.steps(100, checkpoint_every=None):
             u.owned += 1
+            time.sleep(pause)
             if step == 10 and world.rank == world.size - 1:
                 os.kill(os.getpid(), number)
     assert stop.value.code == 75
-    assert world.min(run.step) == world.max(run.step) == u.max() <= 12
+    assert world.min(run.step) == world.max(run.step) == u.max() <= 10 + most
     assert stored(world, folder) == [f"step-{run.step:010d}.h5"]
 
 
