@@ -57,7 +57,7 @@ def voronoi() -> Rows:
 
 def compile_all(world: hp.World) -> None:
     """Fill the cache, so that no measurement counts the compiler's memory."""
-    tessellate(lattice("fcc", 4), TORUS, world)
+    tessellate(lattice("fcc", 4), TORUS, world.split(world.rank))
 
 
 def voronoi_scaling() -> Rows:
