@@ -9,7 +9,7 @@ import importlib
 import time
 from typing import TYPE_CHECKING, Any
 
-from hpcpar.device.primitives import atomic_add, fma, local_array
+from hpcpar.device.primitives import atomic_add, fma, local_array, select
 from hpcpar.io.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ __all__ = [
     "ring",
     "save",
     "save_statistics",
+    "select",
     "tree_reduce",
 ]
 

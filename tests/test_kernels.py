@@ -121,6 +121,44 @@ def test_fused_kernels_equal_separate_passes(threads, debug, monkeypatch):
     np.testing.assert_array_equal(v.owned, at(t, -1, -1) - 0.3 * t + at(s1, -1, 1))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_three_steps_in_one_sweep_equal_three_sweeps(threads):
+    @hp.kernel
+    def step(i, j, k, v, u):
+        v[i, j, k] = u[i - 1, j + 1, k] - 0.5 * u[i + 1, j, k - 1] + u[i, j - 1, k + 1]
+
+    grid = hp.Grid(hp.init("cpu", threads=threads), (7, 70, 530), periodic=True, halo=3)
+    u, v, s, t = field_of(grid, whole := noise(grid.shape)), grid.field(), grid.scratch(), grid.scratch()
+    grid.exchange(u)
+    grid.fuse((step, (s, u), 2), (step, (t, s), 1), (step, (v, t), 0))
+    for _ in range(3):
+        a, b, c = (np.roll(whole, shift, (0, 1, 2)) for shift in [(1, -1, 0), (-1, 0, 1), (0, 1, -1)])
+        whole = a - 0.5 * b + c
+    np.testing.assert_array_equal(v.owned, whole)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_fma_rounds_once_in_vectors_and_remainders(world, dtype):
+    @hp.kernel(fma=True)
+    def sums(i, out, x):
+        a, b, c = x[0, i], x[1, 2 * i - i], x[2, i]
+        total = c
+        total += a * b
+        out[0, i], out[1, i], out[2, i], out[3, i] = total, a * b - c, c - a * b, a * b - b * a
+        out[4, i] = hp.select(a > b, 3 * a + 1, 2.0)
+
+    grid = hp.Grid(world, 101)
+    x, out = grid.field(dtype, 3), grid.field(dtype, 5)
+    x.owned = noise(x.shape)
+    grid.apply(sums, out, x)
+    exact = [
+        [hp.fma(a, b, c), hp.fma(a, b, -c), hp.fma(-a, b, c), 0, hp.fma(dtype(3), a, dtype(1)) if a > b else 2]
+        for a, b, c in x.owned.T
+    ]
+    np.testing.assert_array_equal(out.owned.T, exact)
+    assert (out.owned[0] != x.owned[0] * x.owned[1] + x.owned[2]).any()
+
+
 @pytest.mark.parametrize("reach", [-2, 2])
 def test_the_debug_switch_finds_a_halo_that_is_too_thin(world, monkeypatch, reach):
     @hp.kernel

@@ -64,7 +64,7 @@ class Parcel:
 
     def __init__(self, world: World, form: Form) -> None:
         offsets = _offsets(form)
-        memory = world._backend.zeros((offsets[-1],), np.uint8)
+        memory = world.zeros((offsets[-1],), np.uint8)
         self.words = memory.view(np.uint64)  # some libraries count a message's elements in 32 bits
         self.arrays = tuple(
             memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)

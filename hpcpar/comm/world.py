@@ -6,10 +6,11 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hpcpar.comm import library, reductions
 from hpcpar.comm.referee import name_ranks
@@ -55,6 +56,10 @@ class World:
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         """An array of either device as a NumPy array, copied only from a GPU. Not collective."""
         return self._backend.to_host(array)
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Any:
+        """A new array on the device. Unlike NumPy's it begins at a cache line, which suits vectors. Not collective."""
+        return self._backend.zeros(tuple(map(int, np.atleast_1d(shape))), dtype)
 
     def apply(self, kernel: Kernel, count: int, *args: Any, cost: float = 10) -> None:
         """Run `kernel(i, *args)` for each `i` in `range(count)`, in any order, on the device. Not collective.

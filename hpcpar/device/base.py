@@ -30,6 +30,8 @@ class Variant(NamedTuple):
     """Whether all real arithmetic is done in float32."""
     checked: bool = False
     """Whether every index is checked."""
+    fma: bool = False
+    """Whether a product that is written into a sum is rounded with it, once."""
 
 
 class Stage(NamedTuple):
@@ -49,11 +51,12 @@ class Ring(NamedTuple):
     dtype: str
     components: int
     rows: int
-    """A power of two."""
+    """A power of two; in 3D they are planes."""
+    ndim: int
 
 
-TILE_WIDTH = 512
-"""A CPU's 2D tiles are no wider."""
+TILE_HEIGHT, TILE_WIDTH = 32, 512
+"""The most cells of a CPU's tile along the later axes, so that a stencil's rows or planes stay in the cache."""
 MOST_GROWTH = 16
 RING_WIDTH = TILE_WIDTH + MOST_GROWTH + 8
 """An odd number of cache lines, in float64, so that a ring's rows do not compete for cache sets."""
@@ -106,6 +109,6 @@ class Device(ABC):
     def total(self, a: Array, region_a: Region, b: Array | None, region_b: Region) -> NDArray[np.int64]:
         """The limbs of the exact sum of a region of a flat real array, or of its products with another."""
 
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """A new array in C order."""
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, lead: int = 0) -> Array:
+        """A new array in C order. On a CPU, a cache line begins after its first `lead` elements."""
         return self.xp.zeros(shape, dtype)

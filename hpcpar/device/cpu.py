@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hpcpar.device import limbs, regions
-from hpcpar.device.base import TILE_WIDTH, Array, Box, Device, Ring, Stage, Variant
+from hpcpar.device.base import TILE_HEIGHT, TILE_WIDTH, Array, Box, Device, Ring, Stage, Variant
 from hpcpar.device.kernel import Kernel
 from hpcpar.device.regions import Region
 from hpcpar.io import clock
@@ -23,8 +23,6 @@ _CELLS_PER_THREAD = 1 << 13
 """Less work than this does not pay for waking a thread."""
 _RUNS_PER_THREAD = 16
 """Items differ in cost, so threads take runs of them in turns."""
-_CELLS_PER_PLANE = 1 << 15
-"""A 3D block is swept in columns of this cross-section, so that a stencil's planes stay in the cache."""
 
 
 @functools.cache
@@ -52,11 +50,11 @@ class Cpu(Device):
         self.threads, self.memory = threads, memory
         self._lines = itertools.cycle(range(0, 7 * 64 * 64, 7 * 64))
 
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, lead: int = 0) -> Array:
         # Large arrays would all begin at the same place in a page, and so compete for the same cache sets.
         size = math.prod(shape) * np.dtype(dtype).itemsize
         memory = np.zeros(size + _PAGE, np.uint8)
-        start = (next(self._lines) - self.address(memory)) % _PAGE
+        start = (next(self._lines) - self.address(memory) - lead * np.dtype(dtype).itemsize) % _PAGE
         return memory[start : start + size].view(dtype).reshape(shape)
 
     def describe(self) -> str:
@@ -78,9 +76,11 @@ class Cpu(Device):
             sizes = [hi - lo for lo, hi in box]
             axis = next((a for a, n in enumerate(sizes) if n >= 4 * len(shares)), sizes.index(max(sizes)))
             for share, part in zip(shares, _cut(box, axis, len(shares)), strict=False):
-                across = math.prod(hi - lo for lo, hi in part[1:])
-                columns = -(-across // (TILE_WIDTH if len(box) == 2 else _CELLS_PER_PLANE))
-                share += _cut(part, 1, columns) if columns > 1 else [part]
+                tiles = [part]
+                for across, most in zip(range(len(box) - 1, 0, -1), (TILE_WIDTH, TILE_HEIGHT), strict=False):
+                    count = -((part[across][0] - part[across][1]) // most)
+                    tiles = [piece for tile in tiles for piece in _cut(tile, across, count)]
+                share += tiles
         return [np.array(share, np.int64) for share in shares if share]
 
     def tile_items(self, count: int, cost: float) -> list[NDArray[np.int64]]:
@@ -112,7 +112,7 @@ class Cpu(Device):
     def bind_fused(
         self, stages: tuple[Stage, ...], rings: tuple[Ring, ...], variant: Variant, args: Sequence[Any]
     ) -> Callable[[Any], None]:
-        """As `bind`, for 2D kernels that share one sweep; `args` are all of theirs that are no rings."""
+        """As `bind`, for kernels that share one sweep; `args` are all of theirs that are no rings."""
         known = stages[-1].kernel.compiled
         if (compiled := known.get((variant, stages, rings))) is None:
             with clock.span("compile", "translate"):

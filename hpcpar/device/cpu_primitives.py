@@ -59,7 +59,13 @@ def _fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     return real(real, real, real), emit
 
 
+def _select(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    either = typing.unify_types(a, b)
+    return either(types.boolean, either, either), lambda context, builder, signature, args: builder.select(*args)
+
+
 COMPILED = {
+    "_hp_select": intrinsic(_select),
     "_hp_local_array": intrinsic(prefer_literal=True)(_local_array),
     "_hp_atomic_add": intrinsic(_atomic_add),
     "_hp_fma": intrinsic(_fma),

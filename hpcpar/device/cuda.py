@@ -31,11 +31,14 @@ def _primitives() -> dict[str, Any]:
     def fma(a: float, b: float, c: float) -> Any:
         return cuda.fma(a, b, c)
 
+    def select(condition: bool, a: Any, b: Any) -> Any:
+        return a if condition else b
+
     from numba.cuda.cudadecl import Cuda_local_array
 
     # Numba knows `cuda.local.array` only by that spelling, so under another name it must be told the type.
     local_array, jit = SimpleNamespace(_numba_type_=numba.types.Function(Cuda_local_array)), cuda.jit(device=True)
-    return {"_hp_local_array": local_array, "_hp_atomic_add": jit(atomic_add), "_hp_fma": jit(fma)}
+    return {"_hp_local_array": local_array, **{f"_hp_{f.__name__}": jit(f) for f in (atomic_add, fma, select)}}
 
 
 def _translation(variant: Variant) -> Translation:

@@ -13,8 +13,19 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
 
+def use_widest_vectors(function: Any) -> None:
+    """LLVM would keep to half of AVX-512's width on Intel's CPUs."""
+    set.add(function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` knows no such attribute
+
+
 class _Linkable(JITCodeLibrary):  # type: ignore[misc]
     """Code for other functions to link, which has no machine code of its own."""
+
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if not function.is_declaration:
+                use_widest_vectors(function)
+        super().add_ir_module(module)
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
@@ -30,12 +41,21 @@ class _Raw(_Linkable):
         pass
 
 
-def pipeline(is_raw: Callable[[], bool]) -> type:
+class _Packed(_Linkable):
+    """Also joins like operations of one cell into vectors. Done any sooner, that would stop a loop's vectorization."""
+
+    def _optimize_final_module(self) -> None:
+        super()._optimize_final_module()
+        passes, builder = self._codegen._module_pass_manager(slp_vectorize=True)
+        passes.run(self._final_module, builder)
+
+
+def pipeline(is_raw: Callable[[], bool], *, packed: bool = False) -> type:
     """For a function that only compiled code calls. If `is_raw()`, it is optimized only as a part of the whole."""
 
     class Pipeline(Compiler):  # type: ignore[misc]
         def compile_extra(self, function: Any) -> Any:
-            library = _Raw if is_raw() else _Linkable
+            library = _Raw if is_raw() else _Packed if packed else _Linkable
             self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
             return super().compile_extra(function)
 

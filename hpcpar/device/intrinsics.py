@@ -63,6 +63,36 @@ def _binary(function: Any) -> Any:
     return operate
 
 
+def _multiply_add(kind: str, single: bool) -> Any:
+    """a * b "plus" c, "minus" c, or taken "from" c: rounded once for reals, and as it is written for other numbers."""
+    second, order = operator.add if kind == "plus" else operator.sub, -1 if kind == "from" else 1
+
+    def operate(typing: Any, a: Any, b: Any, c: Any) -> Any:
+        def resolve(function: Any, *operands: Any) -> Any:
+            return typing.resolve_function_type(function, _common(*operands) if single else operands, {})
+
+        times = resolve(operator.mul, a, b)
+        whole = resolve(second, *(times.return_type, c)[::order])
+        result = whole.return_type
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            def call(function: Any, inner: Any, *operands: tuple[Any, Any]) -> Any:
+                values = [context.cast(builder, *given, to) for given, to in zip(operands, inner.args, strict=True)]
+                return context.get_function(typing.resolve_value_type(function), inner)(builder, values)
+
+            if isinstance(result, types.Float):
+                x, y, z = _cast_all(context, builder, signature, args, [result] * 3)
+                return builder.fma(
+                    builder.fneg(x) if kind == "from" else x, y, builder.fneg(z) if kind == "minus" else z
+                )
+            product = call(operator.mul, times, (args[0], a), (args[1], b))
+            return call(second, whole, *((product, times.return_type), (args[2], c))[::order])
+
+        return result(a, b, c), emit
+
+    return operate
+
+
 def _power(_: Any, x: Any, n: Any) -> Any:
     """`x ** n` for a literal integer `n`, by multiplication in the precision of `x`."""
     if not isinstance(n, types.IntegerLiteral):
@@ -122,6 +152,11 @@ COMPILED = {
     "_hp_alike": intrinsic(_alike),
     "_hp_power": intrinsic(prefer_literal=True)(_power),
     "_hp_inside": intrinsic(prefer_literal=True)(_inside),
+    **{
+        f"_hp{'_single' * single}_product_{kind}": intrinsic(_multiply_add(kind, single))
+        for kind in ("plus", "minus", "from")
+        for single in (False, True)
+    },
     **{f"_hp_{node.__name__}": intrinsic(_binary(function)) for node, function in OPERATORS.items()},
 }
 INTERPRETED = {

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hpcpar.device import cpu_primitives, helpers, intrinsics
+from hpcpar.device import cpu_primitives, helpers, intrinsics, vectors
 from hpcpar.device.base import Ring, Stage, Variant
 from hpcpar.device.cache import DiskCache
 from hpcpar.device.kernel import Kernel
@@ -56,7 +56,7 @@ def compile_together(*functions: Function) -> list[Any]:
 
 def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
     """A function of (tiles, *args) that runs the kernel on every cell of an (n, ndim, 2) array of boxes."""
-    translate = _translation(variant)
+    translate = _translation(variant._replace(fma=kernel.fma))
     cell = translate(kernel.py_func)
     args = "".join(f"a{n}, " for n in range(len(kernel.parameters) - variant.ndim))
     outer = range(variant.ndim - 1)
@@ -65,31 +65,34 @@ def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
     indices = "".join(f"i{d}, " for d in outer)
     lines += [f"{' ' * variant.ndim}row(({indices}), box[-1, 0], box[-1, 1], ({args}))"]
     row = _row_loop(translate.jit(cell), variant, independent=not translate.shares_memory)
-    pipeline = helpers.pipeline(lambda: bool(translate.called))
+    pipeline = helpers.pipeline(lambda: bool(translate.called), packed=translate.shares_memory)
     tile = define("\n".join(lines), f"{cell.__qualname__}_tile", {"row": row})
     tile = numba.njit(pipeline_class=pipeline, **_INNER)(tile)
     return _launcher(tile, args)
 
 
 def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Variant) -> Any:
-    """As `compile_kernel`, for 2D stages whose arguments, other than rings, follow one another in *args.
+    """As `compile_kernel`, for 2D or 3D stages whose arguments, other than rings, follow one another in *args.
 
-    The sweep goes up a tile row by row, with each stage as far ahead as later ones may read its results.
+    The sweep goes up a tile by rows or planes, with each stage as far ahead as later ones may read its results.
     """
-    translate, numbers = _translation(variant), itertools.count()
-    cells = [translate(stage.kernel.py_func) for stage in stages]
+    translations, numbers = [_translation(variant._replace(fma=fma)) for fma in (False, True)], itertools.count()
+    cells = [translations[stage.kernel.fma](stage.kernel.py_func) for stage in stages]
     namespace: dict[str, Any] = {"np": np}
-    lines = [" j0, j1, i0, i1 = box[0, 0], box[0, 1], box[1, 0], box[1, 1]", " if j0 == j1:", "  return"]
+    lines = [" j0, j1, i0, i1 = box[0, 0], box[0, 1], box[-1, 0], box[-1, 1]", " if j0 == j1:", "  return"]
+    deep = variant.ndim == 3
     for n, ring in enumerate(rings):
-        namespace[f"open{n}"] = opener(ring)
-        lines += [f" ring{n} = open{n}(memory{n}, i0 - {max(stage.low for stage in stages)})"]
+        namespace[f"open{n}"], low = opener(ring), max(stage.low for stage in stages if n in stage.rings)
+        lines += [f" ring{n} = open{n}(memory{n}, {f'box[1, 0] - {low}' if deep else 0}, i0 - {low})"]
     lines += [f" for j in range(j0 - {max(stage.low + stage.high for stage in stages)}, j1):"]
     for s, (stage, cell) in enumerate(zip(stages, cells, strict=True)):
+        translate = translations[stage.kernel.fma]
         namespace[f"row{s}"] = _row_loop(translate.jit(cell), variant, independent=not translate.shares_memory)
         given = "".join(f"a{next(numbers)}, " if n is None else f"ring{n}, " for n in stage.rings)
         lines += [
             f"  if j >= j0 - {stage.low + stage.high}:",
-            f"   row{s}((j + {stage.high},), i0 - {stage.low}, i1 + {stage.high}, ({given}))",
+            *[f"   for m in range(box[1, 0] - {stage.low}, box[1, 1] + {stage.high}):"] * deep,
+            f"    row{s}((j + {stage.high}, {'m' * deep}), i0 - {stage.low}, i1 + {stage.high}, ({given}))",
         ]
     args = "".join(f"a{n}, " for n in range(next(numbers)))
     memory = "".join(f"memory{n}, " for n in range(len(rings)))
@@ -136,8 +139,7 @@ def _row_loop(cell: Any, variant: Variant, *, independent: bool) -> Any:
             def constant(n: int) -> Any:
                 return context.get_constant(numba.intp, n)
 
-            # LLVM would keep to half of AVX-512's width on Intel's CPUs. llvmlite's `add` knows no such attribute.
-            set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+            helpers.use_widest_vectors(builder.function)
             run_cell = context.get_function(cell_type, cell_signature)
             with cgutils.for_range(builder, values[2], start=values[1]) as loop:
                 indices = [*cgutils.unpack_tuple(builder, values[0], len(outer)), loop.index]
@@ -162,6 +164,11 @@ def _declare_parallel(module: Any, body: Any, latch: Any) -> None:
     for instruction in body.instructions:
         if isinstance(instruction, ir.CallInstr):
             instruction.set_metadata("llvm.access.group", accesses)
-    masked_tail = ["llvm.loop.vectorize.predicate.enable", ir.IntType(1)(1)]  # a row's last cells are a vector too
-    loop.operands = (loop, *map(module.add_metadata, [["llvm.loop.parallel_accesses", accesses], masked_tail]))
+    # With AVX-512 a row's last cells are a masked vector. AVX2's masks are several times slower than plain loads and
+    # stores; its vectors are short, so it takes two at a time, which keeps it busy while a root or quotient is due.
+    if vectors.BYTES == 64:
+        hint = ["llvm.loop.vectorize.predicate.enable", ir.IntType(1)(1)]
+    else:
+        hint = ["llvm.loop.interleave.count", ir.IntType(32)(2)]
+    loop.operands = (loop, *map(module.add_metadata, [["llvm.loop.parallel_accesses", accesses], hint]))
     latch.terminator.set_metadata("llvm.loop", loop)

@@ -37,4 +37,9 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return type(plain)(float(Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))))
 
 
-PRIMITIVES = (local_array, atomic_add, fma)
+def select(condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, with both computed and no branch."""
+    return a if condition else b
+
+
+PRIMITIVES = (local_array, atomic_add, fma, select)

@@ -9,7 +9,7 @@ import inspect
 import itertools
 import math
 import operator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -39,6 +39,42 @@ def _is_whole_literal(node: ast.expr) -> bool:
     return isinstance(operand, ast.Constant) and isinstance(operand.value, int)
 
 
+def _is_product(node: ast.expr) -> TypeGuard[ast.BinOp]:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+
+
+def _spelled_out(node: ast.AugAssign) -> ast.Assign:
+    current = copy.deepcopy(node.target)
+    current.ctx = ast.Load()
+    value = ast.copy_location(ast.BinOp(current, node.op, node.value), node)
+    return ast.copy_location(ast.Assign([node.target], value), node)
+
+
+class MultiplyAdds(ast.NodeTransformer):
+    """Fuse each product with the sum or difference that it is written into.
+
+    The text decides, and not the compiler, so a cell has the same bits in a vector and in a row's remainder.
+    A difference of two products is left alone, so that it is 0 when they are equal.
+    """
+
+    def __init__(self, single: bool) -> None:
+        self._prefix = "_hp_single" if single else "_hp"
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        return self.generic_visit(_spelled_out(node))
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        left, right, adds = node.left, node.right, isinstance(node.op, ast.Add)
+        if not (adds or (isinstance(node.op, ast.Sub) and _is_product(left) != _is_product(right))):
+            return node
+        if _is_product(left):
+            return _call(f"{self._prefix}_product_{'plus' if adds else 'minus'}", left.left, left.right, right)
+        if _is_product(right):
+            return _call(f"{self._prefix}_product_{'plus' if adds else 'from'}", right.left, right.right, left)
+        return node
+
+
 class SinglePrecision(ast.NodeTransformer):
     """Keep real arithmetic in float32.
 
@@ -53,10 +89,7 @@ class SinglePrecision(ast.NodeTransformer):
         return _call("_hp_real", node) if isinstance(node.value, float | complex) else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        current = copy.deepcopy(node.target)
-        current.ctx = ast.Load()
-        value = ast.copy_location(ast.BinOp(current, node.op, node.value), node)
-        return self.generic_visit(ast.copy_location(ast.Assign([node.target], value), node))
+        return self.generic_visit(_spelled_out(node))
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         node.value = node.value and self.visit(node.value)

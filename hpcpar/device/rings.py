@@ -1,6 +1,6 @@
 """A Numba type for scratch values that are needed for a few rows only, and so can stay in the cache.
 
-Kernels index it as they do a 2D field. In memory, row j takes the place of row j - rows, and all strides are
+Kernels index it as they do a field. In memory, row or plane j takes the place of j - rows, and all strides are
 constants, so one register addresses every component.
 """
 
@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from hpcpar.device.base import RING_WIDTH, Ring
+from hpcpar.device.base import MOST_GROWTH, RING_WIDTH, TILE_HEIGHT, Ring
 
 _LINE = 64
 
@@ -30,7 +30,7 @@ class RingType(types.Type):  # type: ignore[misc]
 
     def takes(self, index: Any) -> bool:
         """Whether a type is that of a whole index."""
-        wanted = 3 if self.ring.components else 2
+        wanted = self.ring.ndim + bool(self.ring.components)
         return (
             isinstance(index, types.BaseTuple)
             and len(index) == wanted
@@ -43,21 +43,27 @@ class _Model(models.PointerModel):  # type: ignore[misc]
     pass
 
 
+def _slab(ring: Ring) -> int:
+    """The elements of one component of a row or plane."""
+    return RING_WIDTH * (TILE_HEIGHT + MOST_GROWTH + 1 if ring.ndim == 3 else 1)
+
+
 def size(ring: Ring) -> int:
     """The number of elements that a ring needs, to begin at a cache line."""
-    return ring.rows * max(ring.components, 1) * RING_WIDTH + _LINE
+    return ring.rows * max(ring.components, 1) * _slab(ring) + _LINE
 
 
 def opener(ring: Ring) -> Any:
-    """A compiled function of (flat array, column) that gives the ring whose rows begin at that column."""
+    """A compiled function of (flat array, line, column) that gives the ring whose planes and rows begin there."""
 
-    def open_ring(_: Any, memory: Any, column: Any) -> Any:
+    def open_ring(_: Any, memory: Any, line: Any, column: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             data = context.make_array(memory)(context, builder, args[0]).data
             gap = builder.and_(builder.neg(builder.ptrtoint(data, args[1].type)), args[1].type(_LINE - 1))
-            return builder.gep(cgutils.pointer_add(builder, data, gap), [builder.neg(args[1])])
+            first = builder.add(builder.mul(args[1], args[1].type(RING_WIDTH)), args[2])
+            return builder.gep(cgutils.pointer_add(builder, data, gap), [builder.neg(first)])
 
-        return RingType(ring)(memory, types.intp), emit
+        return RingType(ring)(memory, types.intp, types.intp), emit
 
     return intrinsic(open_ring)
 
@@ -83,9 +89,11 @@ def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     parts = [
         context.cast(builder, builder.extract_value(args[1], n), t, types.intp) for n, t in enumerate(signature.args[1])
     ]
-    component, row, column = [constant(0), *parts][-3:]
+    component, row, *lines, column = [constant(0), *parts][-ring.ndim - 1 :]
     slot = builder.mul(builder.and_(row, constant(ring.rows - 1)), constant(max(ring.components, 1)))
-    start = builder.gep(args[0], [builder.mul(builder.add(slot, component), constant(RING_WIDTH))])
+    start = builder.gep(args[0], [builder.mul(builder.add(slot, component), constant(_slab(ring)))])
+    for line in lines:
+        start = builder.gep(start, [builder.mul(line, constant(RING_WIDTH))])
     return builder.gep(start, [column])
 
 

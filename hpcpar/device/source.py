@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpcpar.device.base import Variant
-from hpcpar.device.primitives import PRIMITIVES, fma
-from hpcpar.device.rewrite import CheckIndices, SinglePrecision
+from hpcpar.device.primitives import PRIMITIVES, atomic_add, local_array
+from hpcpar.device.rewrite import CheckIndices, MultiplyAdds, SinglePrecision
 from hpcpar.io import clock
 
 Function = Callable[..., Any]
@@ -77,7 +77,7 @@ class Translation:
             return module
         if inspect.isfunction(value) and value in PRIMITIVES:
             digest.update(value.__name__.encode())
-            self.shares_memory |= value is not fma
+            self.shares_memory |= value in (local_array, atomic_add)
             return self._runtime[f"_hp_{value.__name__}"]
         function = getattr(value, "py_func", value)  # kernels and Numba's own functions can be helpers
         if inspect.isfunction(function) and not _compiler_knows(function.__module__):
@@ -101,12 +101,14 @@ class Translation:
         return value
 
     def _rewrite(self, function: Function, scope: dict[str, Any], namespace: dict[str, Any]) -> Function:
-        if not (self._variant.single or self._variant.checked):
+        if not (self._variant.single or self._variant.checked or self._variant.fma):
             cells = tuple(types.CellType(namespace[name]) for name in function.__code__.co_freevars)
             return types.FunctionType(function.__code__, namespace | {"__name__": __name__}, closure=cells)
         tree = _parse(function)
         if self._variant.checked:
             tree = CheckIndices(function.__code__.co_filename).visit(tree)
+        if self._variant.fma:
+            tree = MultiplyAdds(self._variant.single).visit(tree)
         if self._variant.single:
             known = vars(builtins) | scope
             local = function.__code__.co_varnames
@@ -178,6 +180,6 @@ def _parse(function: Function) -> ast.FunctionDef:
                 argument.annotation = None
             return node
     raise TypeError(
-        f"float32 arithmetic and bounds checks need the source of {function.__name__}: "
+        f"float32 arithmetic, fma and bounds checks need the source of {function.__name__}: "
         "define it with `def`, in a file or a notebook"
     )

@@ -34,6 +34,14 @@ class Scratch:
         return self.grid.field(self.dtype, self.components or ())
 
 
+def _ring(scratch: Scratch, calls: Sequence[Call], growths: Sequence[tuple[int, int]]) -> Ring:
+    """Room for as many rows as can lie between the kernel that writes a scratch and one that reads it."""
+    users = [n for n, (_, args, _) in enumerate(calls) if any(arg is scratch for arg in args)]
+    lows, highs = zip(*(growths[n] for n in users), strict=True)
+    span = max(lows) - min(lows) + max(highs) - min(highs)
+    return Ring(scratch.dtype.str, scratch.components, 1 << span.bit_length(), scratch.grid.ndim)
+
+
 def fuse(grid: Grid, calls: Sequence[Call], cells: Cells) -> None:
     """See `Grid.fuse`."""
     growths = [(grow, grow) if isinstance(grow, int) else grow for _, _, grow in calls]
@@ -45,8 +53,8 @@ def fuse(grid: Grid, calls: Sequence[Call], cells: Cells) -> None:
     variant, plain = prepare(grid, given, cells.margin - max(map(max, growths)), {s.dtype.char for s in scratches})
     device, span = grid.world._backend, max(low for low, _ in growths) + max(high for _, high in growths)
 
-    if isinstance(device, Cpu) and grid.ndim == 2 and not variant.checked and span <= MOST_GROWTH:
-        rings = tuple(Ring(s.dtype.str, s.components, 1 << span.bit_length()) for s in scratches)
+    if isinstance(device, Cpu) and grid.ndim > 1 and not variant.checked and span <= MOST_GROWTH:
+        rings = tuple(_ring(s, calls, growths) for s in scratches)
         stages = tuple(
             Stage(kernel, tuple(scratches.index(a) if isinstance(a, Scratch) else None for a in args), *growth)
             for (kernel, args, _), growth in zip(calls, growths, strict=True)

@@ -114,7 +114,7 @@ class Grid:
         leading = tuple(map(operator.index, np.atleast_1d(components)))
         if min(leading, default=1) < 1:
             raise InputError(f"components must be at least 1, not {components}")
-        return self.wrap(self.world._backend.zeros((*leading, *self._padded), dtype))
+        return self.wrap(self.world._backend.zeros((*leading, *self._padded), dtype, self.halo))
 
     def wrap(self, array: Array) -> Field:
         """A field that is the caller's own array, with no copy. It holds the block and its halo, in C order."""
@@ -205,7 +205,7 @@ class Grid:
 
         A kernel runs on the owned cells, or those in `where`, and on `grow` more around them, or (below, above),
         where later kernels read its results. All but the last write only `scratch`; the last writes no field that
-        an earlier one reads. On a CPU, a 2D grid is swept once, and scratch takes a few rows that stay in the cache.
+        an earlier one reads. On a CPU, 2 or 3 axes are swept once, and scratch takes a few rows or planes in the cache.
         """
         run = fusion.fuse
         if clock.events is not None:

@@ -12,9 +12,9 @@ import numpy as np
 
 from hpcpar.device.attention import Rule, Sums, tiles
 from hpcpar.device.attention.tiles import TILE, Scratch
-from hpcpar.device.attention.vectors import BYTES
 from hpcpar.device.base import Array
 from hpcpar.device.loops import compile_together
+from hpcpar.device.vectors import BYTES
 from hpcpar.io import clock
 
 _BAND_BYTES = 5 << 17

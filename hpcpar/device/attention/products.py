@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hpcpar.device.attention.vectors import BYTES, I32, REGISTERS, Vector, call, splat
+from hpcpar.device.vectors import BYTES, I32, REGISTERS, Vector, call, splat
 
 _HEIGHTS = (6, 4, 2, 1)
 _WIDTHS = (4, 2, 1) if REGISTERS == 32 else (2, 1)

@@ -17,8 +17,8 @@ import numpy as np
 
 from hpcpar.device.attention import FAR, Rule
 from hpcpar.device.attention.products import product
-from hpcpar.device.attention.vectors import exp, lanes, larger, load, prefetch, store, sum_of_lanes
 from hpcpar.device.base import Array
+from hpcpar.device.vectors import exp, lanes, larger, load, prefetch, store, sum_of_lanes
 
 TILE = 64
 FIRST, LAST, LEAST, MOST, PADDED, BOUNDS = range(6)

@@ -1,6 +1,6 @@
 """The CPU's widest vectors as a Numba type.
 
-Left to itself LLVM keeps to half of AVX-512's width, and calls a scalar `exp`.
+It is for loops that the compiler cannot vectorize by itself, or only with a scalar `exp`.
 """
 
 from __future__ import annotations
