@@ -54,9 +54,15 @@ class Job(NamedTuple):
         return Problem(rule, (labels, q, *(q, lse, lse) * backward), (labels, k, k))
 
 
+def plan_of(survey: routes.Survey, problem: Problem, travel: str) -> routes.Plan:
+    """What the ranks find together."""
+    reaches = np.array([routes.reach(survey, problem.rule, rank) for rank in range(len(survey))])
+    return rings.choose(survey, reaches, problem, travel)
+
+
 def ring(job: Job, travel: str = "auto", backward: bool = False) -> Traffic:
     problem = job.problem(backward)
-    plan = rings.choose(job.survey(), problem, travel)
+    plan = plan_of(job.survey(), problem, travel)
     block, sums = rings.cargo(problem)[plan.side]
     sent, steps = np.zeros(job.ranks, int), set()
     for route, piece in [(route, piece) for piece, way in enumerate(plan.routes) for route in way]:

@@ -58,7 +58,7 @@ class ShardedCache:
         """Move to arrays with room to spare, so that appending takes constant time on average."""
         kept, room = self._held(0, used), int(needed * _GROWTH) + _LEAST_SPARE
         shapes = [(len(kept[0]), room), *((*array.shape[:2], room, array.shape[3]) for array in kept[1:])]
-        self._arrays = tuple(self._world._backend.zeros(s, old.dtype) for s, old in zip(shapes, kept, strict=True))
+        self._arrays = tuple(self._world.zeros(s, old.dtype) for s, old in zip(shapes, kept, strict=True))
         self._write(0, kept)
 
     def append(self, k: Array, v: Array, valid: Any = None) -> None:

@@ -25,7 +25,7 @@ class Softmax:
 
     def __init__(self, world: World, rule: Rule, queries: Side, like: Side) -> None:
         self._kernels, self._rule, self._queries = kernels(world._backend), rule, queries
-        q, (_, k, v), zeros = queries[1], like, world._backend.zeros
+        q, (_, k, v), zeros = queries[1], like, world.zeros
         rows, exact = (self._kernels.parts(q, k) if q.size else 1, *q.shape[:3]), wide(q.dtype)
         lowest = world.xp.full(rows, np.finfo(exact).min, exact)
         self._sums = Sums(zeros((*rows, v.shape[3]), exact), lowest, zeros(rows, exact))
@@ -83,7 +83,7 @@ def attend(world: World, problem: Problem) -> Partial:
 def blank_gradients(world: World, problem: Problem) -> tuple[Array, ...]:
     """Zeros for dq, dk and dv."""
     arrays = problem.queries[1], *problem.keys[1:]
-    return tuple(world._backend.zeros(array.shape, wide(array.dtype)) for array in arrays)
+    return tuple(world.zeros(array.shape, wide(array.dtype)) for array in arrays)
 
 
 def add_gradients(world: World, problem: Problem, dq: Array, dk: Array, dv: Array) -> None:

@@ -66,14 +66,22 @@ def cargo(problem: Problem) -> dict[int, tuple[Form, Form]]:
     return {QUERIES: (of_queries, partial), KEYS: (of_keys, ())}
 
 
-def choose(found: Survey, problem: Problem, travel: str) -> Plan:
+def choose(found: Survey, reaches: Array, problem: Problem, travel: str) -> Plan:
     """The plan that sends the fewest bytes, among those that `travel` allows."""
     costs = {
         side: sum(math.prod(shape) * dtype.itemsize for shape, dtype in resized(block + sums, 1))
         for side, (block, sums) in cargo(problem).items()
     }
     allowed = math.inf if travel == "keys" else costs[QUERIES], math.inf if travel == "queries" else costs[KEYS]
-    return routes.plan(found, problem.rule, allowed)
+    return routes.plan(found, reaches, allowed)
+
+
+def _plan(world: World, problem: Problem, travel: str) -> Plan:
+    """Collective."""
+    routes.check_distinct(found := survey(world, problem), problem.rule)
+    mine = routes.reach(found, problem.rule, world.rank)
+    world.comm.Allgather(mine, reaches := np.empty((world.size, *mine.shape), np.int64))
+    return choose(found, reaches, problem, travel)
 
 
 def _lanes(world: World, problem: Problem, plan: Plan, sums: Arrays) -> list[Lane]:
@@ -100,12 +108,12 @@ def forward(world: World, problem: Problem, travel: str) -> Partial:
     """`ring_attention`, once the ranks agree."""
     if world.size == 1:
         return local.attend(world, problem)
-    plan = choose(survey(world, problem), problem, travel)
+    plan = _plan(world, problem, travel)
     if plan.side == KEYS:
         softmax = Softmax(world, problem.rule, problem.queries, problem.keys)
         circulate(world, _OPERATION, _lanes(world, problem, plan, ()), lambda _, keys, __: softmax.see(tuple(keys)))
         return softmax.result()
-    out, lse = (world._backend.zeros(*form) for form in cargo(problem)[QUERIES][1])
+    out, lse = (world.zeros(*form) for form in cargo(problem)[QUERIES][1])
     circulate(
         world,
         _OPERATION,
@@ -122,7 +130,7 @@ def backward(world: World, problem: Problem, travel: str) -> tuple[Array, ...]:
     if world.size == 1:
         local.add_gradients(world, problem, dq, dk, dv)
         return dq, dk, dv
-    plan = choose(survey(world, problem), problem, travel)
+    plan = _plan(world, problem, travel)
 
     def work(_: int, block: Arrays, sums: Arrays) -> None:
         if plan.side == KEYS:

@@ -8,8 +8,7 @@ nearby on both sides go both ways, in a lane for each.
 
 from __future__ import annotations
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +22,10 @@ COUNT, FIRST, LAST, LEAST, MOST = range(5)
 """What is known of a piece: its tokens; and, but for padding, the range of their positions and documents."""
 Survey = NDArray[np.int64]
 """That for all pieces, as (ranks, queries or keys, piece, 5)."""
+
+
+_WAYS = (-1, 1, 1, -1)
+"""A piece goes down the ring, or up, or up to half way in each direction."""
 
 
 class Plan(NamedTuple):
@@ -60,43 +63,40 @@ def check_distinct(survey: Survey, rule: Rule) -> None:
             )
 
 
-def _meetings(survey: Survey, rule: Rule) -> NDArray[np.bool_]:
-    """Whether each piece of queries may see any of each piece of keys, as (rank, piece, rank, piece)."""
-    q, k = np.moveaxis(survey[:, QUERIES], -1, 0)[..., None, None], np.moveaxis(survey[:, KEYS], -1, 0)
+def _meet(queries: Survey, keys: Survey, rule: Rule) -> NDArray[np.bool_]:
+    """Whether pieces of queries may see any of pieces of keys. The two broadcast."""
+    q, k = np.moveaxis(queries, -1, 0), np.moveaxis(keys, -1, 0)
     near = (q[LAST] - rule.nearest >= k[FIRST]) & (q[FIRST] - rule.farthest <= k[LAST])
     return np.asarray(near & (q[MOST] >= k[LEAST]) & (k[MOST] >= q[LEAST]))
+
+
+def reach(survey: Survey, rule: Rule, rank: int) -> NDArray[np.int64]:
+    """The hops that one rank's pieces need on each of `_WAYS`, as (queries or keys, piece, way).
+
+    Each rank finds only its own, since those of all would take the square of the rank count.
+    """
+    size, mine = len(survey), survey[rank, :, :, None, None]
+    meetings = _meet(mine[QUERIES], survey[:, KEYS], rule), _meet(survey[:, QUERIES], mine[KEYS], rule)
+    distances = np.outer(_WAYS, np.arange(size) - rank) % size
+    distances *= distances <= np.array([[size], [size], [size // 2], [(size - 1) // 2]])
+    needed = np.asarray(np.stack(meetings).any(axis=-1))
+    return np.ascontiguousarray((needed[:, :, None] * distances).max(axis=-1))
 
 
 def _token_hops(routes: tuple[Route, ...], counts: NDArray[np.int64]) -> int:
     return sum(int(counts @ route.hops) for route in routes)
 
 
-def _routes(needed: NDArray[np.bool_], counts: NDArray[np.int64]) -> tuple[Route, ...]:
-    """The cheapest way, given whether each rank's piece is needed on each rank."""
-    size = len(needed)
-    ranks = np.arange(size, dtype=np.int32)
-
-    def route(direction: int, reach: int) -> Route:
-        distances = direction * (ranks - ranks[:, None]) % size
-        return Route(direction, tuple((distances * (needed & (distances <= reach))).max(axis=1).tolist()))
-
-    ways = [(route(-1, size),), (route(1, size),), (route(1, size // 2), route(-1, (size - 1) // 2))]
-    return min(ways, key=lambda way: _token_hops(way, counts))
+def _routes(reaches: NDArray[np.int64], counts: NDArray[np.int64]) -> tuple[Route, ...]:
+    """The cheapest way for one piece of all ranks."""
+    down, up, *both = (Route(way, tuple(hops)) for way, hops in zip(_WAYS, reaches.T.tolist(), strict=True))
+    return min([(down,), (up,), tuple(both)], key=lambda way: _token_hops(way, counts))
 
 
-def plan(survey: Survey, rule: Rule, costs: tuple[float, float]) -> Plan:
+def plan(survey: Survey, reaches: NDArray[np.int64], costs: tuple[float, float]) -> Plan:
     """The plan that sends the fewest bytes, if a hop costs so many for a query and for a key; inf rules one out."""
-    return _plan(survey.tobytes(), rule, costs)
-
-
-@functools.lru_cache(maxsize=16)  # a model asks for the same in every layer
-def _plan(data: bytes, rule: Rule, costs: tuple[float, float]) -> Plan:
-    survey = np.frombuffer(data, np.int64).reshape(-1, 2, 2, 5)
-    check_distinct(survey, rule)
-    meetings: Any = _meetings(survey, rule)
-    needs = {KEYS: meetings.any(axis=1).transpose(2, 1, 0), QUERIES: meetings.any(axis=3).transpose(1, 0, 2)}
     plans = []
-    for side in (side for side in needs if costs[side] < np.inf):
+    for side in (side for side in (KEYS, QUERIES) if costs[side] < np.inf):
         counts = survey[:, side, :, COUNT]
-        plans.append(Plan(side, tuple(map(_routes, needs[side], counts.T)), counts))
+        plans.append(Plan(side, tuple(map(_routes, reaches[:, side].swapaxes(0, 1), counts.T)), counts))
     return min(plans, key=lambda p: costs[p.side] * sum(map(_token_hops, p.routes, p.counts.T)))

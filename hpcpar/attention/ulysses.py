@@ -60,7 +60,7 @@ class _Trade:
 
     def _move(self, array: Array, shape: tuple[int, ...], back: bool) -> Array:
         world, dim = self._world, (*array.shape, 1)[3]
-        result, there = world._backend.zeros((*shape, *array.shape[3:]), array.dtype), self._plan(dim)
+        result, there = world.zeros((*shape, *array.shape[3:]), array.dtype), self._plan(dim)
         kind = np.uint16 if array.dtype.itemsize == 2 else array.dtype  # the transport knows no bfloat16
         arrays = [[a.reshape((*a.shape[:3], dim)).view(kind)] for a in (result, world.xp.ascontiguousarray(array))]
         add = back and self._shared  # each rank that shares a key head has a part of its gradient

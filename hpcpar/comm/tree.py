@@ -34,8 +34,8 @@ class Round(NamedTuple):
         return Round(tuple((receiver, sender) for sender, receiver in self.pairs), merges=False)
 
 
-def plan(nodes: Sequence[int]) -> list[Round]:
-    """The rounds for ranks that lie on these nodes."""
+def plan(nodes: Sequence[int], only: int | None = None) -> list[Round]:
+    """The rounds for ranks that lie on these nodes. With `only`, the trades of leaders but that rank are left out."""
     members: dict[int, list[int]] = {}
     for rank, node in enumerate(nodes):
         members.setdefault(node, []).append(rank)
@@ -49,7 +49,11 @@ def plan(nodes: Sequence[int]) -> list[Round]:
     if spare := len(leaders) - (1 << len(leaders).bit_length() - 1):
         inward.append(Round(tuple((leaders[2 * i + 1], leaders[2 * i]) for i in range(spare))))
         leaders = leaders[: 2 * spare : 2] + leaders[2 * spare :]
-    across = [Round(tuple((a, leaders[i ^ gap]) for i, a in enumerate(leaders))) for gap in _powers_below(len(leaders))]
+    places = [i for i, leader in enumerate(leaders) if only in (None, leader)]
+    across = [
+        Round(tuple((leaders[i], leaders[i ^ gap]) for i in sorted({*places, *(i ^ gap for i in places)})))
+        for gap in _powers_below(len(leaders))
+    ]
     return [*inward, *across, *(step.reversed() for step in reversed(inward))]
 
 
@@ -65,7 +69,7 @@ def _turns(world: World) -> list[tuple[list[int], list[int], bool]]:
     node.Free()
     return [
         ([b for a, b in pairs if a == world.rank], [a for a, b in pairs if b == world.rank], merges)
-        for pairs, merges in plan(nodes)
+        for pairs, merges in plan(nodes, world.rank)
     ]
 
 

@@ -103,9 +103,10 @@ def _zb_v(p: int, m: int, v: int) -> Schedule:
     """One wave, with weight gradients that fill its gaps (Qi et al., 2024). Capitals are a rank's later stage."""
 
     def actions(rank: int) -> list[Action]:
-        below, total = p - rank, max(m, 2 * p - 1)
-        letters = "f" * (2 * below - 1) + "Ff" * rank + "FBW" * below + "fbwFBW" * (total - p)
-        letters += "bB" * rank + "bw" * below + "W" * rank + "w" * rank
+        below = p - rank
+        runs = [("f", 2 * below - 1), ("Ff", rank), ("FBW", below), ("fbwFBW", max(m, 2 * p - 1) - p)]
+        runs += [("bB", rank), ("bw", below), ("W", rank), ("w", rank)]
+        letters = "".join(run * min(count, m) for run, count in runs)  # any further ones would be blanks
         counts = {letter: itertools.count() for letter in "fbwFBW"}
         return [Action(c.upper(), rank if c.islower() else 2 * p - 1 - rank, next(counts[c])) for c in letters]
 
@@ -145,6 +146,6 @@ def make_schedule(name: str, ranks: int, microbatches: int, chunks: int | None =
             raise InputError(f"a schedule needs a whole number of {what}, at least 1, not {count!r}")
     if chunks != kind.chunks and not kind.any_chunks:
         raise InputError(f"{name} has {kind.chunks} chunk{'s' * (kind.chunks > 1)} on each rank, not {chunks}")
-    if 3 * ranks * chunks * max(microbatches, 2 * ranks * (kind.make is _zb_v)) > MOST_ACTIONS:
+    if 3 * ranks * chunks * microbatches > MOST_ACTIONS:
         raise InputError(f"that schedule would take more than {MOST_ACTIONS:,} actions to make")
     return [[a for a in actions if a.microbatch < microbatches] for actions in kind.make(ranks, microbatches, chunks)]

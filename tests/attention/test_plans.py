@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import traffic
-from hpcpar.attention import ring, routes
+from hpcpar.attention import routes
 from hpcpar.attention.layout import deal, head_shares, positions_of
 from hpcpar.comm import tree
 from hpcpar.comm.ring import Move, Route
@@ -67,7 +67,7 @@ def test_every_send_of_a_ring_meets_its_receive(data, size, direction, with_sums
 )
 def test_a_piece_goes_as_far_as_it_is_needed_and_no_farther(size, tokens, layout, window, travel):
     job = Job(size, tokens, layout=layout, window=window)
-    plan = ring.choose(job.survey(), job.problem(), travel)
+    plan = traffic.plan_of(job.survey(), job.problem(), travel)
     shards = [positions_of(rank, size, tokens, layout) for rank in range(size)]
     for origin, shard in enumerate(shards):
         for way, piece in zip(plan.routes, np.split(shard, plan.counts[origin, :1]), strict=True):
@@ -87,7 +87,7 @@ def test_a_window_takes_few_rounds_on_many_ranks(layout):
 def test_blocks_stay_within_their_documents():
     labels = [np.stack([np.arange(10) + 10 * rank, np.full(10, rank // 2)]) for rank in range(6)]
     survey = np.array([[routes.describe(side)] * 2 for side in labels])
-    assert [route.hops for (route,) in ring.choose(survey, Job(6).problem(), "keys").routes] == [(1, 0) * 3] * 2
+    assert [route.hops for (route,) in traffic.plan_of(survey, Job(6).problem(), "keys").routes] == [(1, 0) * 3] * 2
 
 
 @pytest.mark.parametrize(("queries", "cheaper"), [(None, "keys"), (8, "queries")])
