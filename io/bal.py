@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from hpcpar.io import shares
 from hpcpar.io.errors import InputError
-from hpcpar.io.text import is_number
+from hpcpar.io.text import MOST_BYTES, is_number, refuse_larger
 from hpcpar.io.together import together
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class Share(NamedTuple):
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[IO[bytes]]:
     try:
+        refuse_larger(path, MOST_BYTES)
         with bz2.open(path) if path.suffix.lower() == ".bz2" else path.open("rb") as file:
             yield file
     except (OSError, EOFError) as error:

@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcpar.io.errors import InputError
 from hpcpar.io.table import cells_of
-from hpcpar.io.text import is_number
+from hpcpar.io.text import Lines, is_number
 
-Lines = Iterator[tuple[int, str]]
-"""Each with its number, from 1."""
-
-_LONGEST_LINE = 1 << 20
 _ROWS_AT_ONCE = 50_000
 _WHOLE = ("id", "type")
-
-
-def lines_of(file: TextIO) -> Lines:
-    """All of a file's lines."""
-    return enumerate(iter(functools.partial(file.readline, _LONGEST_LINE), ""), 1)
 
 
 def filled(lines: Lines) -> Lines:

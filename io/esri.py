@@ -135,9 +135,12 @@ def read_values(path: Path, layout: Layout, rows: slice, columns: slice) -> NDAr
                 )
                 raise InputError(f"{path}, line {line + offset}: {word!r:.40} is not a number") from None
             seen, kept, line = seen + len(words), kept + len(wanted), line + text.count("\n")
+            if seen > expected:
+                break
     if seen != expected:
         cause = "it is cut short" if seen < expected else "is the header wrong, or are decimals written with commas?"
-        raise InputError(f"{path} holds {seen:,} values, but its header promises {expected:,}: {cause}")
+        count = f"{seen:,}" if seen < expected else f"{seen:,} or more"
+        raise InputError(f"{path} holds {count} values, but its header promises {expected:,}: {cause}")
     window[np.isclose(window, layout.nodata, rtol=1e-7, atol=0) | np.isinf(window)] = np.nan
     return window.reshape(rows.stop - rows.start, -1)[::-1]
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from hpcpar.io.box import Box
-from hpcpar.io.columns import Columns, filled, lines_of
+from hpcpar.io.columns import Columns, filled
 from hpcpar.io.errors import InputError
 from hpcpar.io.points import Points, Share, of_columns
 from hpcpar.io.table import cells_of
-from hpcpar.io.text import open_text, with_exponents
+from hpcpar.io.text import lines_of, open_text, with_exponents
 
 _PAIR = re.compile(r"""\b(\w{1,64})"?\s*=\s*("(?:\\.|[^"\\])*"|'[^']*'|\{[^{}]*\}|\[[-+.,\w\s\[\]]*\]|\S+)""")
 _TRUTHS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}

@@ -12,9 +12,9 @@ import numpy as np
 import scipy.sparse
 
 from hpcpar.io import table
-from hpcpar.io.columns import Columns, Lines, filled, lines_of
+from hpcpar.io.columns import Columns, filled
 from hpcpar.io.errors import InputError
-from hpcpar.io.text import is_number, open_text
+from hpcpar.io.text import Lines, is_number, lines_of, open_text
 
 MOST_VERTICES, MOST_ISOLATED, MOST_BYTES = 1 << 25, 1 << 20, 1 << 31
 _LARGEST = 1e30
@@ -63,9 +63,7 @@ def read(path: Path) -> Any:
 
 def _market_symmetry(path: Path) -> str | None:
     """What a Matrix Market file's first line says; None for any other file."""
-    with open_text(path) as file:
-        if path.stat().st_size > MOST_BYTES:
-            raise InputError(f"{path} is larger than the {MOST_BYTES:,} bytes that a graph may be")
+    with open_text(path, MOST_BYTES) as file:
         match next(lines_of(file), (0, ""))[1].lower().split():
             case ["%%matrixmarket", _, "coordinate", "real" | "integer" | "pattern", "general" | "symmetric" as kind]:
                 return kind

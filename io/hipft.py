@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 
 from hpcpar.io import hdf5
 from hpcpar.io.errors import InputError
+from hpcpar.io.text import refuse_larger
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 FEWEST, MOST = 5, 1 << 15
 """Nodes along an axis."""
+MOST_BYTES = 1 << 34
 
 
 class Nodes(NamedTuple):
@@ -34,6 +36,7 @@ class Nodes(NamedTuple):
 def nodes_of(path: Path) -> Nodes:
     """A map's nodes, if they are evenly spaced over the whole sphere."""
     with hdf5.open_for_reading(path) as file:
+        refuse_larger(path, MOST_BYTES)
         for name in ("Data", "dim1", "dim2"):
             if not isinstance(file.get(name), h5py.Dataset) or file[name].dtype.kind not in "fiu":
                 raise InputError(f"{path} is no HipFT map: it lacks the numbers {name}, and holds {', '.join(file)}")

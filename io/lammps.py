@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcpar.io.box import Box
-from hpcpar.io.columns import Columns, Lines, filled, lines_of
+from hpcpar.io.columns import Columns, filled
 from hpcpar.io.errors import InputError
 from hpcpar.io.points import Points, Share, of_columns
 from hpcpar.io.table import cells_of
-from hpcpar.io.text import open_text
+from hpcpar.io.text import Lines, lines_of, open_text
 
 _COORDINATES = ("", "u", "s", "su")
 """What follows x, y and z in the columns' names: nothing, unwrapped, scaled, or both."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,10 +12,10 @@ import h5py
 import numpy as np
 
 from hpcpar.io import clock, extxyz, gadget, lammps, table
-from hpcpar.io.columns import Columns, filled, lines_of, mixed_ids
+from hpcpar.io.columns import Columns, filled, mixed_ids
 from hpcpar.io.errors import InputError
 from hpcpar.io.points import Points, Share, of_columns
-from hpcpar.io.text import is_number, open_text
+from hpcpar.io.text import is_number, lines_of, open_text
 from hpcpar.io.together import together
 
 if TYPE_CHECKING:
@@ -53,15 +54,16 @@ def read_share(path: Path, share: Share, kind: int | None = None, frame: int | N
 
 
 def _format(path: Path) -> str:
-    with open_text(path) as file:
+    with open_text(path, math.inf) as file:
         magic = file.buffer.peek(6)[:6]  # type: ignore[attr-defined]
-        head = [text for _, text in itertools.islice(lines_of(file), 20)]
     if magic == b"\x93NUMPY":
         return "npy"
     if h5py.is_hdf5(path):
         return "snapshot"
     if magic.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd")):
         raise InputError(f"{path} is compressed, or an archive; unpack it first")
+    with open_text(path) as file:
+        head = [text for _, text in itertools.islice(lines_of(file), 20)]
     if any(map(lammps.is_item, head)):
         return "lammps"
     first = next(filled(enumerate(head)), None)

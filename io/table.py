@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcpar.io.errors import InputError
-from hpcpar.io.text import LONGEST_LINE, is_number, open_text, with_exponents
+from hpcpar.io.text import LONGEST_LINE, is_number, lines_of, open_text, with_exponents
 
 MOST_VALUES = 50_000_000
 """In a table that is read whole."""
@@ -36,7 +36,7 @@ class Table(NamedTuple):
     def chunks(self) -> Iterator[NDArray[np.float64]]:
         """The rows, some at a time. Empty rows and comments are passed over, and empty cells are NaN."""
         with open_text(self.path) as file:
-            lines = itertools.islice(iter(lambda: file.readline(LONGEST_LINE), ""), self.first_line - 1, None)
+            lines = (line for _, line in itertools.islice(lines_of(file), self.first_line - 1, None))
             number, sure, doubt = self.first_line, False, None
             while batch := list(itertools.islice(lines, _ROWS_AT_ONCE)):
                 if self.separator != "," and not sure:
