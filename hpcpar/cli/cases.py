@@ -8,13 +8,13 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 import hpcpar as hp
+from hpcpar.cli.attempt import RunOptions
 from hpcpar.cli.maps import draw
-from hpcpar.cli.options import Options
 from hpcpar.cli.progress import hidden
 from hpcpar.cli.summary import earlier_summary, write_summary
 from hpcpar.io import case as case_file
@@ -43,8 +43,8 @@ class _Table(case_file.Section):
     ensemble: Variations
 
 
-def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: Any) -> dict[str, Any]:
-    """Returns the summary. `options` are those of `Options.run`. Collective."""
+def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: Unpack[RunOptions]) -> dict[str, Any]:
+    """Returns the summary. Collective."""
     with together(world.comm, f"read {path}"):
         tables = case_file.load(path)
         table = {key: tables.pop(key) for key in list(tables) if key.lower() == "ensemble"}
@@ -72,7 +72,8 @@ def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: 
 
     identity = {"first": case_file.identity(world.comm, first, None)}
     identity |= plan.model_dump(mode="json", include={"sweep", "sample"})
-    begun, given = time.perf_counter(), {"overwrite": options["overwrite"], "max_wall": options["max_wall"]}
+    given: Any = {name: value for name, value in options.items() if name != "checkpoint_every"}
+    begun = time.perf_counter()
     outcomes = hp.ensemble(world, out, work, plan.count, ranks=plan.ranks, seed=plan.seed, case=identity, **given)
     seconds, files = time.perf_counter() - begun, [o.folder / solver.file for o in outcomes if o.error is None]
     earlier_summary(world, out, (), trust=False)
@@ -92,13 +93,9 @@ def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: 
 
 def _write_table(path: Path, changes: Sequence[Mapping[str, Any]], outcomes: Sequence[Outcome]) -> None:
     def cell(value: Any) -> Any:
-        return (
-            as_text(value)
-            if isinstance(value, str)
-            else value
-            if np.isscalar(value)
-            else json.dumps(value, default=str)
-        )
+        if isinstance(value, str):
+            return as_text(value)
+        return value if np.isscalar(value) else json.dumps(value, default=str)
 
     rows = [
         {"member": number, **theirs, **(outcome.result or {}), "error": outcome.error or ""}
@@ -109,11 +106,3 @@ def _write_table(path: Path, changes: Sequence[Mapping[str, Any]], outcomes: Seq
         table = csv.writer(file, lineterminator="\n")
         table.writerow(map(cell, names))
         table.writerows([cell(row.get(name, "")) for name in names] for row in rows)
-
-
-def conclude(options: Options, summary: Mapping[str, Any]) -> None:
-    """Say how `run_case` ended; `RunError` if members have failed."""
-    if failed := summary.get("failed"):
-        raise hp.RunError(f"{len(failed)} of {summary['members']} members failed; see {options.out / 'members.csv'}")
-    what = next(f"{summary[key]} {key}" for key in ("members", "steps") if key in summary)
-    options.world.print(f"{what} in {summary['solve_seconds']:.3g} s; see {options.out / 'overview.png'}")

@@ -6,16 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from hpcpar.cli import figures
 from hpcpar.io.hdf5 import open_for_reading
-from hpcpar.io.together import replacing
 
 _PIXELS, _MOST_LEVELS = 800, 4
 
 
 def draw(path: Path, statistics: Path) -> None:
     """The mean, the spread and the first few exceedances of a two-dimensional map. On one rank."""
-    from matplotlib.figure import Figure
-
     with open_for_reading(statistics) as file:
         if file["mean"].ndim != 2:
             return
@@ -27,14 +25,12 @@ def draw(path: Path, statistics: Path) -> None:
             panels[f"chance of exceeding {level:g}"] = np.where(np.isnan(panels["mean"]), np.nan, chance)
         title = f"{file.attrs['variable'].decode()} over {file.attrs['members'][0]} members"
     rows, height = -(-len(panels) // 2), np.clip(len(y) / len(x), 0.3, 1.2)
-    figure = Figure((12, 0.5 + rows * (4.6 * height + 0.8)), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    for n, (name, values) in enumerate(panels.items()):
-        axes = figure.add_subplot(rows, 2, n + 1, facecolor="0.85")
-        known = values[np.isfinite(values)]
-        low, high = (0, 1) if n > 1 or not known.size else np.quantile(known, (0.005, 0.995))
-        figure.colorbar(axes.pcolormesh(x, y, values, vmin=low, vmax=high, cmap="magma_r" if n > 1 else "viridis"))
-        axes.set(title=name, xlabel=x_name, ylabel=y_name)
-        axes.yaxis.set_inverted(y_name == "dim2")  # a colatitude
-    with replacing(path) as partial:
-        figure.savefig(partial, dpi=100)
+    with figures.figure(path, (12, 0.5 + rows * (4.6 * height + 0.8))) as figure:
+        figure.suptitle(title, parse_math=False)
+        for n, (name, values) in enumerate(panels.items()):
+            axes = figure.add_subplot(rows, 2, n + 1, facecolor="0.85")
+            known = values[np.isfinite(values)]
+            low, high = (0, 1) if n > 1 or not known.size else np.quantile(known, (0.005, 0.995))
+            figure.colorbar(axes.pcolormesh(x, y, values, vmin=low, vmax=high, cmap="magma_r" if n > 1 else "viridis"))
+            axes.set(title=name, xlabel=x_name, ylabel=y_name)
+            axes.yaxis.set_inverted(y_name == "dim2")  # a colatitude

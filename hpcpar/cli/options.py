@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import typer
 
 import hpcpar as hp
+from hpcpar.cli.attempt import RunOptions
 from hpcpar.run import signals
 
 
@@ -45,8 +46,8 @@ class Options:
     profile: Annotated[bool, typer.Option("--profile", help="Time the ranks, and write DIR/trace.json.")] = False
 
     @property
-    def run(self) -> dict[str, Any]:
-        """The keywords that a solver hands on to `hp.Run` and its `steps`."""
+    def run(self) -> RunOptions:
+        """The keywords for a solver's Python call."""
         every = int(self.checkpoint_every) if self.checkpoint_every.isdecimal() else self.checkpoint_every
         return {"overwrite": self.overwrite, "checkpoint_every": every, "max_wall": self.max_wall}
 

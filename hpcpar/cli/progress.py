@@ -34,9 +34,11 @@ def _on_terminal() -> bool:
 
 
 @contextlib.contextmanager
-def progress(world: hp.World, title: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
+def progress(
+    world: hp.World, title: str, total: float, done: float = 0, *, quiet: bool = False
+) -> Iterator[Callable[[float, str], None]]:
     """A function of (work done, a short note) that shows progress on rank 0. It is cheap, and not collective."""
-    if world.rank or hidden.get():
+    if world.rank or quiet or hidden.get():
         yield lambda done, note: None
     elif _on_terminal():
         from rich import console

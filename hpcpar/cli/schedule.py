@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from hpcpar import pipeline
 from hpcpar.cli.options import Options, command
-from hpcpar.cli.summary import write_summary
+from hpcpar.cli.summary import conclude, write_summary
 from hpcpar.io.together import together
 
 Costs = tuple[float, float, float]
@@ -36,5 +36,5 @@ def schedule(
             pipeline.draw(timeline, path, f"{name.lower()}, {microbatches} microbatches")
     keys = {"makespan": timeline.makespan, "peak_activations": max(timeline.peak_activations)}
     keys |= {"idle": max(timeline.idle), "gaps": max(timeline.gaps)}
-    write_summary(world, options.out, seconds, **keys)
-    world.print(", ".join(f"{key.replace('_', ' ')} {value:g}" for key, value in keys.items()) + f"; see {path}")
+    what = "makespan {makespan:g}, peak activations {peak_activations:g}, idle {idle:g}, gaps {gaps:g}; simulated"
+    conclude(world, options.out, write_summary(world, options.out, seconds, **keys), what, path.name)

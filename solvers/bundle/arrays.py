@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 import hpcpar as hp
-from hpcpar.io.durations import Duration
+from hpcpar import cli
 from hpcpar.io.together import together
 from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Values, lens_table, poses_of
 from hpcpar.solvers.bundle.problem import Problem, Settings
 from hpcpar.solvers.bundle.projection import FX, K1, K2
-from hpcpar.solvers.bundle.solve import solve
+from hpcpar.solvers.bundle.solve import Solution, solve
 
 Intrinsics = Sequence[tuple[str, ArrayLike]]
 _FLIP = np.array([[1.0], [-1.0], [-1.0]])
@@ -46,11 +46,8 @@ def adjust(
     intrinsics_index: ArrayLike | None = None,
     sharded: bool = False,
     world: hp.World | None = None,
-    quiet: bool = True,
     out: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-    checkpoint_every: int | Duration | None = "10min",
-    max_wall: Duration | None = None,
+    **options: Unpack[cli.RunOptions],
 ) -> Adjusted:
     """Adjust cameras and (n, 3) points to (m, 2) pixels, each of which has a camera's and a point's index. Collective.
 
@@ -79,8 +76,8 @@ def adjust(
     if not sharded:
         xyz, image, point, pixel = (np.array_split(a, world.size)[world.rank] for a in (xyz, image, point, pixel))
     problem = problem_of(world, given, xyz, image, point, pixel, intrinsics, lens_of)
-    options: dict[str, Any] = {"overwrite": overwrite, "checkpoint_every": checkpoint_every, "max_wall": max_wall}
-    solution = solve(world, problem, settings or Settings(), None if out is None else Path(out), quiet=quiet, **options)
+    solution = solve(world, problem, settings or Settings(), None if out is None else Path(out), **options)
+    assert isinstance(solution, Solution)
     xyz, errors = (
         a if sharded else np.concatenate(world.comm.allgather(a)) for a in (solution.points, solution.errors)
     )

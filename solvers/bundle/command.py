@@ -9,6 +9,7 @@ import typer
 
 from hpcpar import InputError, cli
 from hpcpar.io.text import open_text
+from hpcpar.solvers.bundle import report
 from hpcpar.solvers.bundle.files import adjust_model
 from hpcpar.solvers.bundle.problem import METHODS, Chosen, Settings
 from hpcpar.solvers.bundle.projection import LOSSES
@@ -64,5 +65,6 @@ def bundle(
         tolerance=tolerance,
         max_iterations=max_iterations,
     )
-    summary = adjust_model(model, options.out, settings, world=options.world, quiet=False, **options.run)
-    options.world.print(f"the RMS residual is {summary['rms_pixels']:.4g} pixels; see {options.out / 'overview.png'}")
+    summary = adjust_model(model, options.out, settings, world=options.world, **options.run)
+    options.world.print(summary["stopped"], *report.notes(summary), sep="\n")
+    cli.conclude(options.world, options.out, summary, "an RMS residual of {rms_pixels:.4g} pixels")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import hpcpar as hp
+from hpcpar import cli
 from hpcpar.io import bal, clock, colmap
-from hpcpar.io.durations import Duration
 from hpcpar.io.together import together
 from hpcpar.solvers.bundle import arrays, reconstruction
 from hpcpar.solvers.bundle.problem import Settings
-from hpcpar.solvers.bundle.solve import Solution, solve
+from hpcpar.solvers.bundle.solve import Solution, Writer, solve
 
 
 def adjust_model(
@@ -21,10 +21,7 @@ def adjust_model(
     settings: Settings | None = None,
     *,
     world: hp.World | None = None,
-    quiet: bool = True,
-    overwrite: bool = False,
-    checkpoint_every: int | Duration | None = "10min",
-    max_wall: Duration | None = None,
+    **options: Unpack[cli.RunOptions],
 ) -> dict[str, Any]:
     """What `hpcpar bundle` does: adjust a model, or resume; write it into `out`; return the summary. Collective."""
     world, source, folder = world or hp.init(), Path(path), Path(out)
@@ -48,5 +45,5 @@ def adjust_model(
             cameras = arrays.camera_rows(share.cameras, problem.cameras, solution.cameras)
             bal.write(world.comm, target, share._replace(cameras=cameras, points=solution.points))
 
-    options = {"overwrite": overwrite, "checkpoint_every": checkpoint_every, "max_wall": max_wall}
-    return solve(world, problem, settings or Settings(), folder, write, quiet=quiet, **options).summary
+    solved = solve(world, problem, settings or Settings(), folder, Writer(target.name, write), **options)
+    return solved.summary if isinstance(solved, Solution) else solved

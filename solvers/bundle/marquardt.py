@@ -49,8 +49,8 @@ class Solver:
         self.world.apply(schur.measure, len(self._each), self._each, squares, self._tracks, scene, cost=30)
         return float(self.world.sum(self._each.sum().item()))
 
-    def iterate(self) -> bool:
-        """Try a step, and say whether it was taken. Damping follows Nielsen's rule. May set `stopped` to a reason."""
+    def iterate(self) -> None:
+        """Try a step. Damping follows Nielsen's rule. May set `stopped` to a reason."""
         world, scene, count, negligible = self.world, self._scene, len(self._each), self._tolerance * self.cost
         world.apply(schur.eliminate, count, self._factors, self._held, self._tracks, scene, self.damping, cost=100)
         fall, predicted = -math.inf, math.inf
@@ -64,7 +64,7 @@ class Solver:
             cameras = self._unknowns.moved(self.cameras, step)
             trial = self._scene_of(cameras, points)
             fall = self.cost - (cost := self._cost_of(trial))
-        if taken := predicted > 0 and fall > 1e-3 * predicted:
+        if predicted > 0 and fall > 1e-3 * predicted:
             self.cameras, self._scene, self.cost, self._growth = cameras, trial, cost, 2.0
             self.damping = max(self.damping * max(1 / 3, 1 - (2 * min(fall / predicted, 1) - 1) ** 3), LEAST_DAMPING)
         else:
@@ -73,7 +73,6 @@ class Solver:
             self.stopped = f"converged: a step changes the cost by less than {self._tolerance:g} of it"
         elif self.damping > MOST_DAMPING:
             self.stopped = "converged: no step lowers the cost"
-        return bool(taken)
 
     def points(self) -> Values:
         """This rank's points, in the partition's order."""

@@ -7,29 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from hpcpar.io.together import replacing
+from hpcpar import cli
 from hpcpar.solvers.bundle.cameras import Values
 from hpcpar.solvers.bundle.report import EDGES, Report
 
 
 def draw(path: Path, history: list[dict[str, Any]], before: Any, report: Report, centers: Values) -> None:
     """`before` is the histogram of residuals at the start. On one rank."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    axes = figure.subplot_mosaic([["cost", "scene"], ["residuals", "scene"]], width_ratios=[2, 3])
-    axes["cost"].plot([max(row["cost"], 1e-30) for row in history], ".-")
-    axes["cost"].set(xlabel="iteration", ylabel="cost", yscale="log", title=f"cost: {history[-1]['cost']:.7g}")
-    axes["cost"].locator_params(axis="x", integer=True)
-    axes["residuals"].stairs(before, EDGES, fill=True, color="0.8", label="before")
-    axes["residuals"].stairs(report.histogram, EDGES, linewidth=1.5, label="after")
-    title = f"RMS residual: {report.keys['rms_pixels']:.3g} pixels"
-    axes["residuals"].set(xlabel="residual (pixels)", ylabel="observations", xscale="log", title=title)
-    axes["residuals"].legend(frameon=False)
-    _scene(axes["scene"], report.sample, centers)
-    axes["scene"].set_title(f"{report.keys['images']:,} images, {report.keys['points']:,} points")
-    with replacing(path) as partial:
-        figure.savefig(partial, dpi=110)
+    with cli.figure(path, (11, 6)) as figure:
+        axes = figure.subplot_mosaic([["cost", "scene"], ["residuals", "scene"]], width_ratios=[2, 3])
+        axes["cost"].plot([max(row["cost"], 1e-30) for row in history], ".-")
+        axes["cost"].set(xlabel="iteration", ylabel="cost", yscale="log", title=f"cost: {history[-1]['cost']:.7g}")
+        axes["cost"].locator_params(axis="x", integer=True)
+        axes["residuals"].stairs(before, EDGES, fill=True, color="0.8", label="before")
+        axes["residuals"].stairs(report.histogram, EDGES, linewidth=1.5, label="after")
+        title = f"RMS residual: {report.keys['rms_pixels']:.3g} pixels"
+        axes["residuals"].set(xlabel="residual (pixels)", ylabel="observations", xscale="log", title=title)
+        axes["residuals"].legend(frameon=False)
+        _scene(axes["scene"], report.sample, centers)
+        axes["scene"].set_title(f"{report.keys['images']:,} images, {report.keys['points']:,} points")
 
 
 def _scene(axes: Any, points: Values, centers: Values) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import hpcpar as hp
+from hpcpar.io.digests import of_rows
 from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Flags, Indices, Unknowns, Values
 from hpcpar.solvers.bundle.projection import CX, CY, LOSSES
 
@@ -72,21 +73,11 @@ class Problem(NamedTuple):
     def fingerprint(self, world: hp.World, unknowns: Unknowns, held: Flags) -> str:
         """Tells this problem, and what is free in it, from another, however they are shared out. Collective."""
         rows = sum(world.comm.allgather(len(held))[: world.rank]) + np.arange(len(held))
-        shared = _digest(rows, held, *self.points.T) + _digest(self.image, self.point, *self.pixel.T)
+        shared = of_rows(rows, held, *self.points.T) + of_rows(self.image, self.point, *self.pixel.T)
         cameras = self.cameras  # their rotations have been through sines, whose last bit depends on the machine
         parts = cameras.lenses, cameras.frames[:, :, 3], cameras.sensors[:, :, 3], cameras.lens_of, unknowns.free
         flat = np.concatenate([part.ravel() for part in parts])
-        return f"{(world.sum(shared) + _digest(np.arange(len(flat)), flat)) % 2**64:016x}"
-
-
-def _digest(*columns: Any) -> int:
-    """The sum of a hash of each row."""
-    mixed = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
-        mixed += column.astype(np.float64).view(np.uint64)
-        mixed ^= mixed >> np.uint64(32)
-        mixed *= np.uint64(0x9E3779B97F4A7C15)
-    return int(mixed.sum())
+        return f"{(world.sum(shared) + of_rows(np.arange(len(flat)), flat)) % 2**64:016x}"
 
 
 def _chosen(world: hp.World, chosen: Chosen, ids: Indices, what: str) -> Flags:

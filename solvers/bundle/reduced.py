@@ -72,6 +72,19 @@ def _block_matrix(rows: Indices, columns: Indices, blocks: Values, shape: tuple[
     return scipy.sparse.bsr_array((blocks, columns, starts), (shape[0] * width, shape[1] * width))
 
 
+@hp.compiled
+def _add_dense(half: Array, blocks: Array, rows: Array, columns: Array, starts: Array, to: Array, k: Array) -> None:
+    """Add K' U K, where U + U' is S, of which `blocks` are the upper triangle, and K is in compressed rows."""
+    width = blocks.shape[1]
+    for n in range(len(blocks)):
+        for i in range(width):
+            for left in range(starts[rows[n] * width + i], starts[rows[n] * width + i + 1]):
+                factor, target = k[left] * (0.5 if rows[n] == columns[n] else 1.0), half[to[left]]
+                for j in range(width):
+                    for right in range(starts[columns[n] * width + j], starts[columns[n] * width + j + 1]):
+                        target[to[right]] += factor * blocks[n, i, j] * k[right]
+
+
 def _regular(matrices: Values) -> Values:
     """The matrices with the ridge, and with 1 where the diagonal is 0, as it is for what is held or unseen."""
     diagonal = np.einsum("...ii->...i", matrices)
@@ -112,6 +125,9 @@ class Reduced:
         if self._links is None or len(cameras.sensors):
             self._links = self._unknowns.links(cameras, self._images)
             self._k = _block_matrix(*self._links, (count, len(self._unknowns.free)))
+            if self.method == "dense":
+                self._k_free = self._k.tocsr()[:, np.flatnonzero(self._unknowns.free)]
+                self._k_free.eliminate_zeros()
         if self.method == "dense":
             step = self._factor()
         else:
@@ -137,12 +153,12 @@ class Reduced:
         return product
 
     def _factor(self) -> Values | None:
-        world, free, count = self._world, self._unknowns.free, len(self._images)
-        halved = world.to_host(self._s.blocks) * np.where(self._rows == self._columns, 0.5, 1)[:, None, None]
-        k = self._k.tocsr()[:, np.flatnonzero(free)]
-        k.eliminate_zeros()
-        upper = (k.T @ (_block_matrix(self._rows, self._columns, halved, (count, count)).tocsr() @ k)).toarray()
-        system = world.sum(np.vstack([upper + upper.T, k.T @ world.to_host(self._b).ravel()]))
+        world, free = self._world, self._unknowns.free
+        k, system = self._k_free, np.zeros((self._unknowns.count + 1, self._unknowns.count))
+        _add_dense(system, world.to_host(self._s.blocks), self._rows, self._columns, k.indptr, k.indices, k.data)
+        system[:-1] += system[:-1].T
+        system[-1] = world.to_host(self._b).ravel() @ k
+        system = world.sum(system)
         step = None
         if world.rank == 0:  # alone, so that all ranks get the same bits
             factor, failed = scipy.linalg.lapack.dpotrf(_regular(system[:-1]).T, overwrite_a=True)

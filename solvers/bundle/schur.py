@@ -78,11 +78,11 @@ def _observe(
 def _times(c: Array, x: Array, width: Width) -> tuple[float, float]:
     first = second = 0.0
     for k in range(len(width)):
-        first, second = hp.fma(c[0, k], x[k], first), hp.fma(c[1, k], x[k], second)
+        first, second = c[0, k] * x[k] + first, c[1, k] * x[k] + second
     return first, second
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def measure(p: int, costs: Array, squares: Array, tracks: Tracks, scene: Scene) -> None:
     """Each point's cost. If `squares` is not empty, also each squared residual: negative, if behind its camera."""
     point, total = _point(p, scene), 0.0
@@ -94,7 +94,7 @@ def measure(p: int, costs: Array, squares: Array, tracks: Tracks, scene: Scene) 
     costs[p] = 0.5 * total
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def eliminate(p: int, factors: Array, held: Array, tracks: Tracks, scene: Scene, damping: float) -> None:
     """Each point's factor. That of a point that is held, or that nothing sees, is zero."""
     c, point, f = hp.local_array((2, WIDEST), np.float64), _point(p, scene), factors[p]
@@ -123,10 +123,10 @@ def eliminate(p: int, factors: Array, held: Array, tracks: Tracks, scene: Scene,
 def _add_product(block: Array, left: Array, m: tuple[float, float, float, float], right: Array, width: Width) -> None:
     """block += left' m right, for a 2 x 2 matrix m."""
     for row in range(len(width)):
-        first = hp.fma(left[0, row], m[0], left[1, row] * m[2])
-        second = hp.fma(left[0, row], m[1], left[1, row] * m[3])
+        first = left[0, row] * m[0] + left[1, row] * m[2]
+        second = left[0, row] * m[1] + left[1, row] * m[3]
         for k in range(len(width)):
-            block[row, k] = hp.fma(first, right[0, k], hp.fma(second, right[1, k], block[row, k]))
+            block[row, k] = first * right[0, k] + (second * right[1, k] + block[row, k])
 
 
 def _find(columns: Array, low: int, count: int, column: int) -> int:
@@ -137,7 +137,7 @@ def _find(columns: Array, low: int, count: int, column: int) -> int:
     return low
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def reduce(
     i: int,
     blocks: Array,
@@ -190,7 +190,7 @@ def reduce(
         blocks[first, k, k] += added[i, k]
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def to_points(p: int, y: Array, x: Array, factors: Array, tracks: Tracks, scene: Scene, width: Width) -> None:
     """y = Z'C x."""
     c, point, total = hp.local_array((2, WIDEST), np.float64), _point(p, scene), (0.0, 0.0, 0.0)
@@ -201,7 +201,7 @@ def to_points(p: int, y: Array, x: Array, factors: Array, tracks: Tracks, scene:
     y[p, 0], y[p, 1], y[p, 2] = _whiten(factors[p], total)
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def to_images(
     i: int, out: Array, y: Array, x: Array, added: Array, factors: Array, tracks: Tracks, scene: Scene, width: Width
 ) -> None:
@@ -220,7 +220,7 @@ def to_images(
             out[i, k] += c[0, k] * first + c[1, k] * second
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def move(p: int, moved: Array, gains: Array, points: Array, y: Array, factors: Array) -> None:
     """Each point after its step, and its own part of the fall in cost that the linear model predicts."""
     f = factors[p]

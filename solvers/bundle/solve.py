@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -30,18 +29,22 @@ class Solution(NamedTuple):
     summary: dict[str, Any]
 
 
+class Writer(NamedTuple):
+    """A model's name in the folder of results, and what writes it there."""
+
+    name: str
+    write: Callable[[Solution], None]
+
+
 def solve(
     world: hp.World,
     problem: Problem,
     settings: Settings,
     out: Path | None,
-    write: Callable[[Solution], None] | None = None,
-    *,
-    quiet: bool,
-    checkpoint_every: Any,
-    **options: Any,
-) -> Solution:
-    """With `out`, it runs through `hp.Run`, which gets `options`, and ends with `write` and the summary. Collective."""
+    writer: Writer | None = None,
+    **options: Unpack[cli.RunOptions],
+) -> Solution | dict[str, Any]:
+    """With `out`, it resumes and writes there; if the `writer`'s model is done, it gives the summary. Collective."""
     if not world.sum(len(problem.image)):
         raise hp.InputError("the problem has no observations")
     begun = clock.working_time()
@@ -49,54 +52,50 @@ def solve(
     solver = Solver(world, problem, unknowns, held, settings)
     if not math.isfinite(solver.cost):
         raise hp.InputError("the cost at the start overflows: some values are far too large")
-    state: dict[str, Any] = {"solver": solver, "history": [_row(world, solver, begun)]}
-    say: Callable[[str], None] = (lambda _: None) if quiet else world.print
-    with contextlib.ExitStack() as stack:
-        steps: Iterable[int] = itertools.count()
-        if out:
-            with clock.span("file", "open the run"):
-                before = report.examine(solver).histogram
-                case = {name: getattr(settings, name) for name in ("loss", "loss_scale", "tolerance")}
-                case["problem, or what is fixed in it"] = problem.fingerprint(world, unknowns, held)
-                run = stack.enter_context(contextlib.closing(hp.Run(world, out, state=state, case=case, **options)))
-                cli.earlier_summary(world, out, (), trust=False)
-            more = not solver.stopped and len(state["history"]) <= settings.max_iterations
-            steps = run.steps(checkpoint_every=checkpoint_every, extend=more)
+    start = {"cost": solver.cost, "seconds": world.max(clock.working_time() - begun)}
+    state: dict[str, Any] = {"solver": solver, "history": [start]}
+    case: dict[str, Any] = {name: getattr(settings, name) for name in ("loss", "loss_scale", "tolerance")}
+    if out:
+        with clock.span("file", "open the run"):
+            before = report.examine(solver).histogram
+            case["problem, or what is fixed in it"] = problem.fingerprint(world, unknowns, held)
+    with cli.Attempt(world, out, state, case, **options) as attempt:
         history = state["history"]
-        begun = clock.working_time() - history[-1]["seconds"]
-        say(f"{unknowns.count:,} unknowns in the cameras; {solver.system.method} method")
-        say("iteration           cost     change   damping     CG   seconds")
-        say(f"{len(history) - 1:9} {solver.cost:14.8g}")
-        for _ in steps:
-            if solver.stopped or len(history) > settings.max_iterations:
-                break
-            cost, damping = solver.cost, solver.damping
-            change = f"{solver.cost / cost - 1:.2e}" if solver.iterate() else "rejected"
-            history.append(row := _row(world, solver, begun))
-            rounds = solver.system.rounds or ""
-            line = f"{len(history) - 1:9} {solver.cost:14.8g} {change:>10} {damping:9.1e} {rounds:>6}"
-            say(f"{line} {row['seconds']:9.3f}")
-
-        found, stopped = report.examine(solver), solver.stopped or f"reached {len(history) - 1} iterations"
-        say("\n".join([stopped, *report.notes(found.keys)]))
-        keys = {"initial_cost": history[0]["cost"], "final_cost": history[-1]["cost"], "stopped": stopped}
-        keys |= {"converged": bool(solver.stopped), "method": solver.system.method, **found.keys, "history": history}
-        seconds = history[-1]["seconds"]
-        points = solver.part.collect(solver.points())
-        solution = Solution(solver.cameras, points, found.errors, {"solve_seconds": seconds, **keys})
-        if not out:
-            return solution
-        run.finish()
-        state.clear()
-        del solver  # writing needs the room
-        with clock.span("file", "write the results"):
-            if write:
-                write(solution)
-            with together(world.comm, f"write into {out}"), np.errstate(all="ignore"):
-                if world.rank == 0:
-                    picture.draw(out / "overview.png", history, before, found, solution.cameras.centers())
-        return solution._replace(summary=cli.write_summary(world, out, seconds, **keys))
+        if writer and (solver.stopped or len(history) > settings.max_iterations):
+            if summary := attempt.earlier([writer.name, "overview.png"], history=history):
+                return summary
+        elif out:
+            cli.earlier_summary(world, out, (), trust=False)
+        with cli.progress(world, "bundle", 1, quiet=not out) as show:
+            for _ in attempt.steps(extend=True):
+                if solver.stopped or len(history) > settings.max_iterations:
+                    break
+                solver.iterate()
+                history.append({"cost": solver.cost, "seconds": history[0]["seconds"] + attempt.seconds()})
+                note = f"iteration {len(history) - 1}, cost {solver.cost:.8g}, damping {solver.damping:.1e}"
+                rounds = f", {solver.system.rounds} CG rounds" * bool(solver.system.rounds)
+                show(1 if solver.stopped else _share_done(history, settings), note + rounds)
+        attempt.finish()
+    found, stopped = report.examine(solver), solver.stopped or f"reached {len(history) - 1} iterations"
+    keys = {"initial_cost": history[0]["cost"], "final_cost": history[-1]["cost"], "stopped": stopped}
+    keys |= {"converged": bool(solver.stopped), "method": solver.system.method, **found.keys, "history": history}
+    seconds, points = history[-1]["seconds"], solver.part.collect(solver.points())
+    solution = Solution(solver.cameras, points, found.errors, {"solve_seconds": seconds, **keys})
+    if not out:
+        return solution
+    state.clear()
+    del solver  # writing needs the room
+    with clock.span("file", "write the results"):
+        if writer:
+            writer.write(solution)
+        with together(world.comm, f"write into {out}"), np.errstate(all="ignore"):
+            if world.rank == 0:
+                picture.draw(out / "overview.png", history, before, found, solution.cameras.centers())
+    return solution._replace(summary=cli.write_summary(world, out, seconds, **keys))
 
 
-def _row(world: hp.World, solver: Solver, begun: float) -> dict[str, float]:
-    return {"cost": solver.cost, "seconds": world.max(clock.working_time() - begun)}
+def _share_done(history: list[dict[str, float]], settings: Settings) -> float:
+    """A guess: the steps' relative gains fall about geometrically, from 1 to the tolerance."""
+    gains = [1 - b["cost"] / a["cost"] for a, b in itertools.pairwise(history) if b["cost"] < a["cost"]]
+    decades = math.log(max(min(gains, default=1), 1e-16)) / math.log(min(max(settings.tolerance, 1e-16), 0.5))
+    return max((len(history) - 1) / settings.max_iterations, min(decades, 0.99))

@@ -15,4 +15,5 @@ def flux(options: cli.Options, case: Annotated[Path, typer.Argument(metavar="CAS
 
     Example: mpiexec -n 4 hpcpar flux case.toml --out results
     """
-    cli.conclude(options, evolve(case, options.out, options.world, **options.run))
+    summary = evolve(case, options.out, options.world, **options.run)
+    cli.conclude(options.world, options.out, summary, "{steps:,} steps")

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 import hpcpar as hp
 from hpcpar import cli
 from hpcpar.io import case as case_file
-from hpcpar.io import clock, hipft
-from hpcpar.io.durations import Duration
+from hpcpar.io import hipft
 from hpcpar.io.together import together
 from hpcpar.solvers.flux import history
 from hpcpar.solvers.flux.case import Case
@@ -34,9 +32,7 @@ def evolve(
     *,
     flows: TimedFlows | None = None,
     source: Source | None = None,
-    overwrite: bool = False,
-    checkpoint_every: int | Duration | None = "10min",
-    max_wall: Duration | None = None,
+    **options: Unpack[cli.RunOptions],
 ) -> dict[str, Any]:
     """Run a case file, or resume it; write the results into the folder `out`, and return the summary. Collective.
 
@@ -44,7 +40,6 @@ def evolve(
     the southward and eastward speeds in m/s, in place of the case's. The source gives gauss an hour, beside the case's.
     """
     solver = cli.Solver(Case, functools.partial(_solve, flows, source), "map.h5", "Data")
-    options: Any = {"overwrite": overwrite, "checkpoint_every": checkpoint_every, "max_wall": max_wall}
     return cli.run_case(world or hp.init(), Path(case), Path(out), solver, **options)
 
 
@@ -118,34 +113,30 @@ def _solve(
     case: Case,
     changes: Mapping[str, Any],
     folder: Path,
-    *,
-    checkpoint_every: Any,
-    **options: Any,
+    **options: Unpack[cli.RunOptions],
 ) -> dict[str, Any]:
     with together(world.comm, f"use {folder}"):
         if case.map.resolve() == (folder / "map.h5").resolve():
             raise hp.InputError(f"the result would replace the input, {case.map}; choose another folder for it")
     sun, identity = Sun(world, case, flows, source), case_file.identity(world.comm, case, {"hours"})
     identity |= {f"{name} in Python": True for name, given in (("flows", flows), ("source", source)) if given}
-    state: dict[str, Any] = {"sun": sun, "seconds": 0.0}
-    with contextlib.closing(hp.Run(world, folder, state=state, case=identity, **options)) as run:
+    with cli.Attempt(world, folder, {"sun": sun}, identity, **options) as attempt:
         if sun.hours > case.hours:
             raise hp.InputError(f"{folder} is already at {sun.hours:g} h, past the hours of {path}; use --overwrite")
-        if summary := cli.earlier_summary(world, folder, _FILES, trust=run.restored, hours=case.hours):
+        if summary := attempt.earlier(_FILES, hours=case.hours):
             return summary
-        begun = clock.working_time() - state["seconds"]
         with cli.progress(world, "flux", case.hours, sun.hours) as show:
-            for _ in run.steps(checkpoint_every=checkpoint_every, extend=True):
+            for _ in attempt.steps(extend=True):
                 if sun.hours == case.hours:
                     break
                 sun.step()
-                state["seconds"] = world.broadcast(clock.working_time() - begun)
                 show(sun.hours, f"{sun.hours:.6g} h")
-        run.finish()
+        seconds = attempt.seconds()
+        attempt.finish()
     surface, last = sun.surface, dict(zip(history.COLUMNS, sun.rows[-1].tolist(), strict=False))
     values = world.to_host(surface.b.owned)
     hipft.write(world.comm, folder / "map.h5", surface.nodes, surface.grid.slices[0].start, values, hours=case.hours)
     with together(world.comm, f"write into {folder}"):
         if world.rank == 0:
             history.write(folder, np.array(sun.rows))
-    return cli.write_summary(world, folder, state["seconds"], steps=run.step, **last)
+    return cli.write_summary(world, folder, seconds, steps=attempt.step, **last)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcpar import cli
 from hpcpar.io.hdf5 import open_for_reading
 from hpcpar.io.together import replacing
 from hpcpar.solvers.flux.surface import RADIUS, Surface
@@ -38,27 +39,27 @@ def measure(surface: Surface, hours: float) -> Any:
 
 def write(folder: Path, rows: Any) -> None:
     """`history.csv`, and from `map.h5` `overview.png`. On one rank."""
-    from matplotlib.figure import Figure
-
     with replacing(folder / "history.csv") as partial:
         np.savetxt(partial, rows[:, : len(COLUMNS)], "%.17g", ",", header=",".join(COLUMNS), comments="")
     with open_for_reading(folder / "map.h5") as file:
         stride = -(-file["Data"].shape[1] // 1100)
         field = file["Data"][::stride, ::stride]
-    figure = Figure((11, 8.5), layout="constrained")
-    axes = figure.subplot_mosaic([["map", "map"], ["butterfly", "dipole"]], height_ratios=(5, 3), width_ratios=(3, 2))
-    days, bands = rows[:, 0] / 24, rows[:, len(COLUMNS) :].T
-    meshes = {"map": (np.linspace(0, 360, field.shape[1]), field), "butterfly": (days, bands)}
-    for name, (x, values) in meshes.items():
-        top = np.quantile(abs(values), 0.98) or 1
-        mesh = axes[name].pcolormesh(x, np.linspace(90, -90, len(values)), values, cmap="RdBu_r", vmin=-top, vmax=top)
-        figure.colorbar(mesh, label="gauss", extend="both", pad=0.01)
-        axes[name].set(ylabel="latitude", yticks=range(-90, 91, 45), ylim=(-90, 90))
-    axes["map"].set(xlabel="longitude", title=f"radial field after {days[-1]:g} days")
-    axes["butterfly"].set(xlabel="days", title="mean along each latitude")
-    for name in COLUMNS[3:]:
-        axes["dipole"].plot(days, rows[:, COLUMNS.index(name)], label=name.replace("_", " "))
-    axes["dipole"].set(xlabel="days", ylabel="gauss")
-    axes["dipole"].legend(frameon=False, fontsize=9, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
-    with replacing(folder / "overview.png") as partial:
-        figure.savefig(partial, dpi=100)
+    with cli.figure(folder / "overview.png", (11, 8.5)) as figure:
+        axes = figure.subplot_mosaic(
+            [["map", "map"], ["butterfly", "dipole"]], height_ratios=(5, 3), width_ratios=(3, 2)
+        )
+        days, bands = rows[:, 0] / 24, rows[:, len(COLUMNS) :].T
+        meshes = {"map": (np.linspace(0, 360, field.shape[1]), field), "butterfly": (days, bands)}
+        for name, (x, values) in meshes.items():
+            top = np.quantile(abs(values), 0.98) or 1
+            mesh = axes[name].pcolormesh(
+                x, np.linspace(90, -90, len(values)), values, cmap="RdBu_r", vmin=-top, vmax=top
+            )
+            figure.colorbar(mesh, label="gauss", extend="both", pad=0.01)
+            axes[name].set(ylabel="latitude", yticks=range(-90, 91, 45), ylim=(-90, 90))
+        axes["map"].set(xlabel="longitude", title=f"radial field after {days[-1]:g} days")
+        axes["butterfly"].set(xlabel="days", title="mean along each latitude")
+        for name in COLUMNS[3:]:
+            axes["dipole"].plot(days, rows[:, COLUMNS.index(name)], label=name.replace("_", " "))
+        axes["dipole"].set(xlabel="days", ylabel="gauss")
+        axes["dipole"].legend(frameon=False, fontsize=9, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))

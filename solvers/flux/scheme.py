@@ -27,13 +27,13 @@ class Blend(NamedTuple):
     dt: float
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def attenuate(i: int, j: int, factor: Array, b: Array, per_gauss: float) -> None:
     """1 - tanh(|B| per_gauss), to 1e-6. `tanh` does not vectorize, so exp is a series, squared four times."""
     x = min(abs(b[i, j]) * per_gauss, 20.0) * 0.125
-    e = hp.fma(x, hp.fma(x, hp.fma(x, hp.fma(x, hp.fma(x, 1 / 120, 1 / 24), 1 / 6), 0.5), 1.0), 1.0)
+    e = 1.0 + x * (1.0 + x * (0.5 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120)))))
     e = (e * e) * (e * e)
-    factor[i, j] = 2.0 / hp.fma(e * e, e * e, 1.0)
+    factor[i, j] = 2.0 / ((e * e) * (e * e) + 1.0)
 
 
 def carried(flow: float, a: float, b: float, c: float, d: float, smooth: float) -> Any:
@@ -43,14 +43,14 @@ def carried(flow: float, a: float, b: float, c: float, d: float, smooth: float) 
     """
     far, near, beyond, other = (a, b, c, d) if flow > 0 else (d, c, b, a)
     behind, ahead = near - far, beyond - near
-    rough, rougher = hp.fma(behind, behind, smooth), hp.fma(ahead, ahead, smooth)
+    rough, rougher = behind * behind + smooth, ahead * ahead + smooth
     back, forth = rougher * rougher, 2.0 * (rough * rough)
-    upwind = hp.fma(back, behind, forth * ahead) / (back + forth)
-    centered = hp.fma(6.0, ahead, behind + (beyond - other))
-    return flow * hp.fma(0.5 * _UPWIND, upwind, hp.fma((1 - _UPWIND) / 12, centered, near))
+    upwind = (back * behind + forth * ahead) / (back + forth)
+    centered = 6.0 * ahead + (behind + (beyond - other))
+    return flow * (0.5 * _UPWIND * upwind + ((1 - _UPWIND) / 12 * centered + near))
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def fluxes(i: int, j: int, faces: Array, b: Array, factor: Array, flows: Array, smooth: float) -> None:
     """Through each cell's south and east faces. `flows` are speeds times the faces' lengths."""
     south = flows[0, i, j] * min(factor[i, j], factor[i + 1, j])
@@ -59,32 +59,32 @@ def fluxes(i: int, j: int, faces: Array, b: Array, factor: Array, flows: Array, 
     faces[1, i, j] = carried(east, b[i, j - 1], b[i, j], b[i, j + 1], b[i, j + 2], smooth)
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def advect(i: int, j: int, out: Array, faces: Array, b: Array, start: Array, metric: Array, blend: Blend) -> None:
     """One stage."""
     leaving = (faces[0, i, j] - faces[0, i - 1, j]) + (faces[1, i, j] - faces[1, i, j - 1])
-    euler = hp.fma(-blend.dt * metric[PER_AREA, i], leaving, b[i, j])
-    out[i, j] = hp.fma(blend.keep, start[i, j] - euler, euler)
+    euler = b[i, j] - blend.dt * metric[PER_AREA, i] * leaving
+    out[i, j] = euler + blend.keep * (start[i, j] - euler)
 
 
 def laplacian(i: int, j: int, b: Array, metric: Array) -> Any:
     """Of one cell."""
     here = b[i, j]
-    across = hp.fma(metric[NORTH, i], b[i - 1, j] - here, metric[SOUTH, i] * (b[i + 1, j] - here))
-    return hp.fma(metric[ALONG, i], (b[i, j - 1] - here) + (b[i, j + 1] - here), across)
+    across = metric[NORTH, i] * (b[i - 1, j] - here) + metric[SOUTH, i] * (b[i + 1, j] - here)
+    return metric[ALONG, i] * ((b[i, j - 1] - here) + (b[i, j + 1] - here)) + across
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def begin_diffusion(i: int, j: int, first: Array, b: Array, metric: Array, dt: float) -> None:
     """The change in the first stage."""
     first[i, j] = dt * laplacian(i, j, b, metric)
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def diffuse(i: int, j: int, older: Array, old: Array, first: Array, metric: Array, weights: tuple[float, ...]) -> None:
     """Replace the change of two stages ago by this stage's."""
-    mixed = hp.fma(weights[0], old[i, j], hp.fma(weights[1], older[i, j], weights[3] * first[i, j]))
-    older[i, j] = hp.fma(weights[2], laplacian(i, j, old, metric), mixed)
+    mixed = weights[0] * old[i, j] + (weights[1] * older[i, j] + weights[3] * first[i, j])
+    older[i, j] = weights[2] * laplacian(i, j, old, metric) + mixed
 
 
 @hp.kernel

@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hpcpar import cli, pipeline
-from hpcpar.io.together import together
 from hpcpar.solvers import llm
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")]
@@ -52,8 +51,8 @@ def train(
         clip=clip,
         seed=seed,
     )
-    llm.train(model, text, options.out, settings, world=options.world, quiet=False, **options.run)
-    options.world.print(f"the model is in {options.out / 'model'}")
+    summary = llm.train(model, text, options.out, settings, world=options.world, **options.run)
+    cli.conclude(options.world, options.out, summary, "{steps:,} steps")
 
 
 @cli.command
@@ -70,7 +69,5 @@ def generate(
     world = options.world
     result = llm.generate(model, prompt, tokens, world=world)
     world.print(result.text)
-    with together(world.comm, f"write into {options.out}"):
-        if world.rank == 0:
-            options.out.mkdir(parents=True, exist_ok=True)
-    cli.write_summary(world, options.out, result.seconds, tokens=result.tokens, text=result.text)
+    summary = cli.write_summary(world, options.out, result.seconds, tokens=result.tokens, text=result.text)
+    cli.conclude(world, options.out, summary, f"{len(result.tokens):,} tokens", "summary.json")

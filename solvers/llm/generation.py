@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import hpcpar as hp
-from hpcpar import attention
+from hpcpar import attention, cli
 from hpcpar.io import clock, pretrained
 from hpcpar.io.together import together
 from hpcpar.solvers.llm import text
@@ -86,7 +86,9 @@ def generate(model: str | os.PathLike[str], prompt: str, tokens: int, *, world: 
     ends = np.array(options.get("eos_token_id", config.eos_token_id), object).ravel().tolist()
     reader = Reader(world, config, pretrained.locate(world.comm, model, weights=True))
     begun, new = clock.working_time(), list[int]()
-    while len(new) < tokens and not (new and new[-1] in ends):
-        logits = reader.decode(new[-1]) if new else reader.prefill(ids)
-        new.append(world.broadcast(logits.argmax().item()))
+    with cli.progress(world, "generate", tokens) as show:
+        while len(new) < tokens and not (new and new[-1] in ends):
+            logits = reader.decode(new[-1]) if new else reader.prefill(ids)
+            new.append(world.broadcast(logits.argmax().item()))
+            show(len(new), f"token {len(new)}")
     return Generated(new, tokenizer.decode(new), clock.working_time() - begun)

@@ -33,9 +33,7 @@ def encode(tokenizer: Any, text: str, vocabulary: int, *, first: bool = True) ->
 def read(path: Path, tokenizer: Any, vocabulary: int) -> Ids:
     """A file's tokens. A long one is tokenized in pieces, which end where words do."""
     pieces: list[Ids] = []
-    with open_text(path) as file:
-        if path.stat().st_size > LARGEST:
-            raise hp.InputError(f"{path} is larger than the {LARGEST:,} bytes that a text may be")
+    with open_text(path, LARGEST) as file:
         rest, total = "", 0
         while more := file.read(_PIECE):
             if "\0" in more or (total := total + len(more)) > LARGEST:

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import hashlib
 import os
 import statistics
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 import hpcpar as hp
 from hpcpar import attention, cli, pipeline
 from hpcpar.io import clock, pretrained
-from hpcpar.io.durations import Duration
-from hpcpar.io.together import replacing, together
+from hpcpar.io.together import together
 from hpcpar.solvers.llm import stages, text
 from hpcpar.solvers.llm.config import EMBEDDING, Config
 from hpcpar.solvers.llm.settings import Settings
@@ -78,14 +74,10 @@ def train(
     settings: Settings,
     *,
     world: hp.World | None = None,
-    quiet: bool = True,
-    overwrite: bool = False,
-    checkpoint_every: int | Duration | None = "10min",
-    max_wall: Duration | None = None,
+    **options: Unpack[cli.RunOptions],
 ) -> dict[str, Any]:
     """What `hpcpar train` does: train, or resume; write the model into `out`; return the summary. Collective."""
     world, folder = world or hp.init(), Path(out)
-    say: Callable[[str], None] = (lambda _: None) if quiet else world.print
     with clock.span("file", "read the model and the text"):
         settings.mesh(world)
         source = pretrained.locate(world.comm, model, weights=False)
@@ -96,39 +88,31 @@ def train(
             case = {"model": weights.fingerprint(), "text": hashlib.sha256(tokens.data).hexdigest()[:16]}
     case |= {name: getattr(settings, name) for name in _CASE}
     trainer = Trainer(world, config, weights, settings)
-    state: dict[str, Any] = {"optimizer": trainer.optimizer, "losses": [], "idle": [], "seconds": 0.0}
+    state: dict[str, Any] = {"optimizer": trainer.optimizer, "losses": [], "idle": []}
     each = settings.batch * (settings.length - 1)
-    with contextlib.closing(
-        hp.Run(world, folder, state=state, case=case, overwrite=overwrite, max_wall=max_wall)
-    ) as run:
-        if run.step > settings.steps:
-            raise hp.InputError(f"{folder} is already at step {run.step}, past --steps; use --overwrite")
-        files = "model/config.json", "overview.png"
-        if summary := cli.earlier_summary(world, folder, files, trust=run.restored, steps=settings.steps):
+    with cli.Attempt(world, folder, state, case, **options) as attempt:
+        if attempt.step > settings.steps:
+            raise hp.InputError(f"{folder} is already at step {attempt.step}, past --steps; use --overwrite")
+        if summary := attempt.earlier(("model/config.json", "overview.png"), steps=settings.steps):
             return summary
-        say(f"{len(tokens):,} tokens; a step predicts {each:,}")
-        say("    step      loss  gradient    tokens/s   idle")
-        batch_of = functools.partial(
-            text.batch, tokens, rows=settings.batch, length=settings.length, seed=settings.seed
-        )
-        for step in run.steps(settings.steps, checkpoint_every=checkpoint_every):
-            begun = clock.working_time()
-            loss = trainer.step(batch_of(step))
-            seconds, idle = world.max(clock.working_time() - begun), world.sum(trainer.pipeline.idle) / world.size
-            state["losses"].append(loss)
-            state["idle"].append(idle)
-            state["seconds"] += seconds
-            say(f"{step + 1:8} {loss:9.4f} {trainer.optimizer.norm:9.3g} {each / seconds:11,.1f} {idle:6.0%}")
-    del run, state["optimizer"]
+        with cli.progress(world, "train", settings.steps, attempt.step) as show:
+            for step in attempt.steps(settings.steps):
+                loss = trainer.step(text.batch(tokens, step, settings.batch, settings.length, settings.seed))
+                state["losses"].append(loss)
+                state["idle"].append(world.sum(trainer.pipeline.idle) / world.size)
+                rate = each * (step + 1) / attempt.seconds()
+                show(step + 1, f"loss {loss:.4f}, gradient {trainer.optimizer.norm:.3g}, {rate:,.1f} tokens/s")
+        seconds = attempt.seconds()
+    del attempt, state["optimizer"]
     with clock.span("file", "write the results"):
         pretrained.write(world.comm, folder / "model", source, trainer.tensors())
         with together(world.comm, f"write into {folder}"):
             if world.rank == 0:
                 _draw(folder / "overview.png", state["losses"])
-    keys = {"steps": settings.steps, "tokens_per_second": each * settings.steps / state["seconds"]}
+    keys = {"steps": settings.steps, "tokens_per_second": each * settings.steps / seconds}
     keys |= {"idle": statistics.fmean(state["idle"]), "losses": state["losses"]}
     layers = [len(range(max(p.start, 1), min(p.stop, config.num_hidden_layers + 1))) for p in trainer.pieces]
-    return cli.write_summary(world, folder, state["seconds"], stage_layers=layers, **keys)
+    return cli.write_summary(world, folder, seconds, stage_layers=layers, **keys)
 
 
 def _inputs(world: hp.World, source: Path, path: Path, folder: Path, settings: Settings) -> tuple[Config, text.Ids]:
@@ -159,13 +143,8 @@ def _inputs(world: hp.World, source: Path, path: Path, folder: Path, settings: S
 
 
 def _draw(path: Path, losses: list[float]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(range(1, len(losses) + 1), losses, ".-" if len(losses) < 100 else "-")
-    axes.set(xlabel="step", ylabel="loss (nats a token)", title=f"loss: from {losses[0]:.4g} to {losses[-1]:.4g}")
-    axes.locator_params(axis="x", integer=True)
-    axes.spines[["top", "right"]].set_visible(False)
-    with replacing(path) as partial:
-        figure.savefig(partial, dpi=110)
+    with cli.figure(path) as figure:
+        axes = figure.subplots()
+        axes.plot(range(1, len(losses) + 1), losses, ".-" if len(losses) < 100 else "-")
+        axes.set(xlabel="step", ylabel="loss (nats a token)", title=f"loss: from {losses[0]:.4g} to {losses[-1]:.4g}")
+        axes.locator_params(axis="x", integer=True)

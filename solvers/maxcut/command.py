@@ -31,4 +31,4 @@ def maxcut(
         if world.rank == 0:
             matrix = graphs.read(graph)
     solution = solve(world.broadcast(matrix), settings, world=world, out=options.out, **options.run)
-    world.print(f"the cut is {solution.cut:.15g}; see {options.out / 'partition.txt'}")
+    cli.conclude(world, options.out, solution.summary, "a cut of {cut:.15g}")

@@ -54,7 +54,7 @@ def sweep(
             for edge in range(graph.starts[v], graph.starts[v + 1]):
                 weight, theirs = graph.weights[edge], s[graph.neighbors[edge]]
                 for lane in range(len(width)):
-                    field[lane] += weight * theirs[first + np.uint64(lane)]
+                    field[lane] += weight if theirs[first + np.uint64(lane)] > 0 else -weight
             state = state * _MULTIPLIER + _INCREMENT
             window, mine = first + (state >> _SHIFT), s[v]
             for lane in range(len(width)):

@@ -34,11 +34,11 @@ class Replicas:
         self._world, self._seed, self._width, xp = world, seed, kernels.width_for(world), world.xp
         sizes = np.sqrt(matrix.power(2).sum(axis=1) + fields**2)
         low, high = np.quantile(sizes[sizes > 0], (0.1, 0.9)) if sizes.any() else (1, 1)
-        small = (abs(matrix).sum(axis=1) + abs(fields)).max() < 2**15 and not any(
-            (a % 1).any() for a in (matrix.data, fields)
-        )
+        strongest = (abs(matrix).sum(axis=1) + abs(fields)).max()
+        small = strongest < 2**15 and not any((a % 1).any() for a in (matrix.data, fields))
+        dtype = np.float32 if not small else np.int8 if strongest < 2**7 else np.int16
         self._range, self._unit = (math.sqrt(_HOT * high), math.sqrt(_COLD * low)), 1 if small else high
-        self._graph = Graph(*map(xp.asarray, graph_of(matrix, fields, np.int16 if small else np.float32, self._unit)))
+        self._graph = Graph(*map(xp.asarray, graph_of(matrix, fields, dtype, self._unit)))
         self._upper = Graph(*map(xp.asarray, graph_of(scipy.sparse.triu(matrix, format="csr"), fields)))
         self._work = (matrix.nnz + 10 * len(fields)) * len(self._width) / 30
         self._quantiles = -np.log((np.arange(WINDOWS) + 0.5) / WINDOWS).astype(np.float32)
@@ -52,7 +52,7 @@ class Replicas:
         if -(-blocks // world.size) * LANES * len(self.best) > world.min(world.memory) / 3:
             raise hp.InputError(f"{self.count:,} replicas of {len(self.best):,} vertices do not fit the memory")
         self._blocks = range(*(-(-blocks * rank // world.size) for rank in (world.rank, world.rank + 1)))
-        self._spins = world.xp.zeros((len(self._blocks), len(self.best), LANES), np.int8)
+        self._spins = world.zeros((len(self._blocks), len(self.best), LANES), np.int8)
         self.levels = np.linspace(0, 1, self.count)
 
     def _rng(self, *key: int) -> np.random.Generator:

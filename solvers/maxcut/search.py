@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
-import itertools
 import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import scipy.sparse
 
 import hpcpar as hp
 from hpcpar import cli
-from hpcpar.io import clock
-from hpcpar.io.durations import Duration
 from hpcpar.io.together import replacing, together
 from hpcpar.solvers.maxcut.kernels import LANES, Array
 from hpcpar.solvers.maxcut.replicas import Replicas, graph_of
 
 _ROUNDS, _LONGEST_ROUND = 200, 1000
 """An anneal is measured so many times, or after so many sweeps if that is sooner."""
+_FILES = "partition.txt", "overview.png"
 _SWEEPS_PER_SWAP = 20
 _SEARCHING = 0.97
 """The share of the time for sweeps; the rest is for polishing."""
@@ -87,9 +84,7 @@ def solve(
     fields: Any = None,
     world: hp.World | None = None,
     out: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-    checkpoint_every: int | Duration | None = "10min",
-    max_wall: Duration | None = None,
+    **options: Unpack[cli.RunOptions],
 ) -> Solution:
     """Minimize the sum of J s s over the edges and of h s over the vertices. Without `fields` h, it maximizes the cut.
 
@@ -109,50 +104,42 @@ def solve(
     replicas = Replicas(
         world, matrix, fields, settings.replicas or (_WITH_SWEEPS if settings.sweeps else fill), settings.seed
     )
-    state: dict[str, Any] = {"replicas": replicas, "seconds": 0.0, "sweeps": 0, "history": []}
-    with contextlib.ExitStack() as stack:
-        steps: Iterable[int] = itertools.count()
-        if out:
-            case = {"graph": digest, **dataclasses.asdict(settings)}
-            run = hp.Run(world, out, state=state, case=case, overwrite=overwrite, max_wall=max_wall)
-            steps = stack.enter_context(contextlib.closing(run)).steps(checkpoint_every=checkpoint_every)
-            cli.earlier_summary(world, Path(out), (), trust=False)
-        show = stack.enter_context(cli.progress(world, "maxcut", 1)) if out else lambda done, note: None
-        half = math.fsum(matrix.data) / 4
-        for done in _rounds(world, replicas, settings, state, steps):
-            show(done, f"cut {half - replicas.energy / 2:.10g}")
-        if out:
-            run.finish()
-    begun = clock.working_time() - state["seconds"]
-    spins = replicas.polished(graph, lambda: world.broadcast(clock.working_time() - begun < settings.limit))
-    state["seconds"] = world.broadcast(clock.working_time() - begun)
+    state: dict[str, Any] = {"replicas": replicas, "sweeps": 0, "history": []}
+    half = math.fsum(matrix.data) / 4
+    with cli.Attempt(world, out, state, {"graph": digest, **dataclasses.asdict(settings)}, **options) as attempt:
+        if out and (summary := attempt.earlier(_FILES)):
+            partition = world.broadcast(None if world.rank else np.loadtxt(Path(out, _FILES[0]), "i1", ndmin=1))
+            return Solution(partition, float(summary["cut"]), summary["energy"], summary)
+        with cli.progress(world, "maxcut", 1, quiet=not out) as show:
+            for done in _rounds(replicas, settings, state, attempt):
+                show(done, f"cut {half - replicas.energy / 2:.10g}")
+        attempt.finish()
+    spins = replicas.polished(graph, lambda: attempt.seconds() < settings.limit)
+    seconds = attempt.seconds()
     edges = scipy.sparse.triu(matrix)
     apart = spins[edges.row] != spins[edges.col]
     cut, energy = math.fsum(edges.data[apart]), math.fsum([*np.where(apart, -edges.data, edges.data), *fields * spins])
     keys: dict[str, Any] = {"cut": int(cut) if cut.is_integer() else cut, "energy": energy, "vertices": len(spins)}
     keys |= {"edges": edges.nnz, "replicas": replicas.count, "sweeps": state["sweeps"]}
-    keys["history"] = [{"seconds": seconds, "cut": half - least / 2} for seconds, least in state["history"]]
-    keys["history"].append({"seconds": state["seconds"], "cut": keys["cut"]})
-    solution = Solution((spins < 0).astype(np.int8), cut, energy, {"solve_seconds": state["seconds"], **keys})
+    keys["history"] = [{"seconds": then, "cut": half - least / 2} for then, least in state["history"]]
+    keys["history"].append({"seconds": seconds, "cut": keys["cut"]})
+    solution = Solution((spins < 0).astype(np.int8), cut, energy, {"solve_seconds": seconds, **keys})
     if not out:
         return solution
     with together(world.comm, f"write into {out}"):
         if world.rank == 0:
             _write(Path(out), solution)
-    return solution._replace(summary=cli.write_summary(world, Path(out), state["seconds"], **keys))
+    return solution._replace(summary=cli.write_summary(world, Path(out), seconds, **keys))
 
 
-def _rounds(
-    world: hp.World, replicas: Replicas, settings: Settings, state: dict[str, Any], steps: Iterable[int]
-) -> Iterable[float]:
+def _rounds(replicas: Replicas, settings: Settings, state: dict[str, Any], attempt: cli.Attempt) -> Iterable[float]:
     """Search, and yield the share that is done after each round of sweeps. Rank 0's clock sets the pace for all."""
     limit, rounds = _SEARCHING * settings.limit, replicas.rounds
     replicas.sweep(np.ones(replicas.count), np.ones(0))  # compiles, so that no rank waits for another on the clock
     replicas.rounds = rounds
     replicas.measure()
-    begun = clock.working_time() - state["seconds"]
-    for _ in steps:
-        sweeps, seconds = state["sweeps"], state["seconds"]
+    for _ in attempt.steps():
+        sweeps, seconds = state["sweeps"], attempt.seconds()
         done = sweeps / settings.sweeps if settings.sweeps else seconds / limit
         each = 1 / settings.sweeps if settings.sweeps else done / sweeps if sweeps else 0
         if done + each / 2 >= 1:
@@ -166,23 +153,18 @@ def _rounds(
             temperatures = replicas.temperatures(done + each * np.arange(1, count + 1))
             replicas.sweep(np.full(replicas.count, temperatures[0]), temperatures / temperatures[0])
             replicas.measure()
-        state["sweeps"], state["seconds"] = sweeps + count, world.broadcast(clock.working_time() - begun)
+        state["sweeps"], seconds = sweeps + count, attempt.seconds()
         if not state["history"] or replicas.energy < state["history"][-1][1]:
-            state["history"].append((state["seconds"], replicas.energy))
+            state["history"].append((seconds, replicas.energy))
         yield min(done + each * count, 1)
 
 
 def _write(folder: Path, solution: Solution) -> None:
-    from matplotlib.figure import Figure
-
     with replacing(folder / "partition.txt") as partial:
         np.savetxt(partial, solution.partition, "%d")
     seconds, cuts = np.array([(row["seconds"], row["cut"]) for row in solution.summary["history"]]).T
-    figure = Figure((8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    axes.step(seconds, cuts, ".-", where="post", markersize=3)
-    title = f"cut {solution.cut:.10g}, from {solution.summary['replicas']:,} replicas"
-    axes.set(xlabel="seconds", ylabel="best cut so far", title=title)
-    axes.spines[["top", "right"]].set_visible(False)
-    with replacing(folder / "overview.png") as partial:
-        figure.savefig(partial, dpi=110)
+    with cli.figure(folder / "overview.png") as figure:
+        axes = figure.subplots()
+        axes.step(seconds, cuts, ".-", where="post", markersize=3)
+        title = f"cut {solution.cut:.10g}, from {solution.summary['replicas']:,} replicas"
+        axes.set(xlabel="seconds", ylabel="best cut so far", title=title)

@@ -13,7 +13,7 @@ from hpcpar.solvers.tsunami.simulation import simulate
 
 def _run(options: cli.Options, case: Path) -> None:
     summary = simulate(case, options.out, options.world, **options.run)
-    cli.conclude(options, summary)
+    cli.conclude(options.world, options.out, summary, "{steps:,} steps")
 
 
 @cli.command

@@ -52,9 +52,9 @@ class Physics(NamedTuple):
 
 def limited(behind: float, ahead: float, allowed: bool, gentle: bool) -> float:
     """Half the slope between two differences, by the monotonized central limiter; or by minmod, if `gentle`."""
-    least, both = min(abs(behind), abs(ahead)), behind + ahead
-    size = 0.5 * least if gentle else min(least, 0.25 * abs(both))
-    return math.copysign(size, both) if allowed & (behind * ahead > 0) else 0.0
+    low, high = min(max(behind, ahead), 0.0), max(min(behind, ahead), 0.0)  # one is 0; both are, at an extremum
+    centered = min(max((behind + ahead) * hp.select(allowed, 0.25, 0.0), low), high)
+    return float(hp.select(gentle & allowed, 0.5 * (low + high), centered))
 
 
 def slopes(before: State, here: State, after: State, dry: float) -> State:
@@ -92,7 +92,7 @@ def state(j: int, i: int, depth: Array, velocity: Array, bed: Array) -> State:
     return depth[j, i] + bed[j, i], depth[j, i], velocity[0, j, i], velocity[1, j, i]
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def predict(
     j: int,
     i: int,
@@ -195,7 +195,7 @@ def flux(
     return riemann(at_face(j, i, axis, 1.0, half, depth, bed), beyond, g)
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def fluxes(j: int, i: int, faces: Array, half: Array, depth: Array, bed: Array, g: float) -> None:
     """The fluxes through each cell's east and north faces."""
     faces[0, j, i], faces[1, j, i], faces[2, j, i], faces[3, j, i] = flux(j, i, EAST, half, depth, bed, g)
@@ -212,12 +212,13 @@ def observe(
 ) -> None:
     """Keep a cell's maxima, and the time at which its surface first leaves `start`. All are NaN while it is dry."""
     wet = now[1] > physics.dry
+    arrived = wet & (abs(now[0] - start[j, i]) >= physics.arrival)
     surface, deepest, fastest = record[MAX_SURFACE, j, i], record[MAX_DEPTH, j, i], record[MAX_SPEED, j, i]
-    record[MAX_SURFACE, j, i] = max(now[0], surface) if wet else surface  # max(x, NaN) is x
-    record[MAX_DEPTH, j, i] = max(now[1], deepest) if wet else deepest
-    record[MAX_SPEED, j, i] = max(speed, fastest) if wet else fastest
     arrival = record[ARRIVAL, j, i]
-    record[ARRIVAL, j, i] = min(time, arrival) if wet & (abs(now[0] - start[j, i]) >= physics.arrival) else arrival
+    record[MAX_SURFACE, j, i] = hp.select(wet, max(now[0], surface), surface)  # max(x, NaN) is x
+    record[MAX_DEPTH, j, i] = hp.select(wet, max(now[1], deepest), deepest)
+    record[MAX_SPEED, j, i] = hp.select(wet, max(speed, fastest), fastest)
+    record[ARRIVAL, j, i] = hp.select(arrived, min(time, arrival), arrival)
 
 
 def crossings(j: int, now: State, metric: Array, g: float) -> Any:
@@ -227,7 +228,7 @@ def crossings(j: int, now: State, metric: Array, g: float) -> Any:
     return (abs(now[2]) + celerity) * metric[PER_X, j] + (abs(now[3]) + celerity) * per_y
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def correct(
     j: int,
     i: int,
@@ -275,14 +276,14 @@ def correct(
     braked = 0.5 * (wet + math.sqrt(wet * (wet + 4.0 * dt * drag(h, friction[j, i], physics) * discharge)))
     # A still film allows a long step, in which it cannot have fallen further than one cell.
     crossing = by_x * abs(hu) + max(by_south, by_north) * abs(hv)
-    to_velocity = 1.0 / max(braked, crossing) if h > physics.dry else 0.0
+    to_velocity = hp.select(h > physics.dry, 1.0 / max(braked, crossing), 0.0)
     now = h + bed[j, i], h, hu * to_velocity, hv * to_velocity
     new_depth[j, i], new_velocity[0, j, i], new_velocity[1, j, i] = now[1], now[2], now[3]
     rate[j, i] = crossings(j, now, metric, g)
     observe(j, i, now, discharge * to_velocity, record, start, physics, time)
 
 
-@hp.kernel
+@hp.kernel(fma=True)
 def survey(
     j: int,
     i: int,

@@ -103,7 +103,7 @@ class Water:
 
     def next_time(self) -> float:
         """The end of the longest step that is stable, and that passes no change in the ground's motion."""
-        rate = self._rate.max()
+        rate = self.grid.world.max(self._rate.data.max())  # the halo holds 0, and a whole array is quicker
         if not rate < _FASTEST * self._per_length:
             raise hp.RunError(
                 f"the run went unstable at t = {self.time:g} s, at {self._wildest()}; check the bed there"

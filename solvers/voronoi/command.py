@@ -72,8 +72,6 @@ def voronoi(
         ignore_radii=ignore_radii,
         polygons=polygons,
         vtk=vtk,
+        overwrite=options.overwrite,
     )
-    kind = "radical cells" if summary["radical"] else "cells"
-    options.world.print(
-        f"{summary['cells']:,} {kind} in {summary['solve_seconds']:.3g} s; see {options.out / 'cells.h5'}"
-    )
+    cli.conclude(options.world, options.out, summary, "{cells:,} " + "radical " * summary["radical"] + "cells")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 import hpcpar as hp
 from hpcpar import cli
 from hpcpar.io import clock, hdf5, point_files, vtk
+from hpcpar.io.digests import of_rows
 from hpcpar.io.points import Points
 from hpcpar.io.together import together
 from hpcpar.solvers.voronoi.cells import Cells
@@ -37,10 +39,12 @@ def tessellate_file(
     ignore_radii: bool = False,
     polygons: bool = False,
     vtk: bool = False,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write the cells of a file's points into the folder `out`, and return the summary. Collective.
 
     `box` takes the place of the file's, but only `periodic` takes the place of a file's periodicity.
+    Unless `overwrite`, nothing is done if the folder has the results of the same points and options.
     """
     world, path, folder = world or hp.init(), Path(path), Path(out)
     points = point_files.read(world.comm, path, particle_type=particle_type, frame=frame)
@@ -51,6 +55,10 @@ def tessellate_file(
         if world.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
     radii = None if ignore_radii else points.radii
+    digest = _digest(world, points, radii, (box.origin, box.vectors, box.periodic, planes, polygons, vtk))
+    files = "cells.h5", "overview.png", *["cells.vtu"] * vtk
+    if summary := cli.earlier_summary(world, folder, files, trust=not overwrite, keep=True, input_digest=digest):
+        return summary
     with cli.progress(world, "voronoi", 1) as show:
         options = {"radii": radii, "planes": planes, "polygons": polygons or vtk, "ids": points.ids}
         begun = clock.working_time()
@@ -61,15 +69,24 @@ def tessellate_file(
 
     from hpcpar.solvers.voronoi import picture
 
-    _remove(world, folder, "summary.json")  # one is only ever seen beside the results that it describes
+    cli.earlier_summary(world, folder, (), trust=False)
     _write_cells(world, folder / "cells.h5", cells, ids, radii, box, bounds, polygons)
-    _remove(world, folder, "cells.vtu")
+    with together(world.comm, f"write into {folder}"):
+        if world.rank == 0:
+            (folder / "cells.vtu").unlink(missing_ok=True)
     if vtk:
         _write_vtk(world, folder / "cells.vtu", cells, ids)
     picture.draw(world, folder / "overview.png", cells, box, radii, bounds, path.name)
     keys = {"cells": world.sum(len(ids)), "faces": world.sum(len(cells.neighbor)), "radical": radii is not None}
     keys |= {"empty_cells": world.sum(int(np.sum(cells.volume == 0))), "volume": world.sum(cells.volume.sum())}
-    return cli.write_summary(world, folder, seconds, **keys, **cells.statistics)
+    return cli.write_summary(world, folder, seconds, **keys, **cells.statistics, input_digest=digest)
+
+
+def _digest(world: hp.World, points: Points, radii: Any, settings: Sequence[Any]) -> str:
+    rows = sum(world.comm.allgather(len(points.ids))[: world.rank]) + np.arange(len(points.ids))
+    columns = rows, *np.divmod(points.ids, 2**32), *points.positions.T, *([] if radii is None else [radii])
+    found = world.sum(of_rows(*columns)) % 2**64, [np.ravel(setting).tolist() for setting in settings]
+    return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
 
 
 def _box(world: hp.World, path: Path, points: Points, given: hp.Box | None, periodic: Any) -> hp.Box:
@@ -81,12 +98,6 @@ def _box(world: hp.World, path: Path, points: Points, given: hp.Box | None, peri
         span = " ".join(map(repr, np.c_[lo, hi].ravel().tolist()))
         raise hp.InputError(f"{path} names no box: give --box X0 X1 Y0 Y1 Z0 Z1. Its points span {span}")
     return box.with_periodic((points.box or box).periodic if periodic is None else periodic)
-
-
-def _remove(world: hp.World, folder: Path, name: str) -> None:
-    with together(world.comm, f"write into {folder}"):
-        if world.rank == 0:
-            (folder / name).unlink(missing_ok=True)
 
 
 def _write_cells(

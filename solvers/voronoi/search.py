@@ -146,28 +146,34 @@ def _leaves_within(cell: Cell, forest: Forest, view: View, square: float) -> int
     return leaves
 
 
+def _gather_image(cell: Cell, forest: Forest, view: View, image: int, square: float, first: int) -> int:
+    """As `_gather`, for one image, after the `first` points of others."""
+    near, tags, links, count = cell.near, cell.tags, forest.links, first
+    leaves = _leaves_within(cell, forest, view, square)
+    if leaves < 0:
+        return -1
+    for leaf in range(leaves):
+        if count + LEAF >= MOST_NEAR:
+            return -1
+        node = index(tags[_LEAVES, leaf])
+        for source in range(index(links[node, START]), links[node, STOP]):
+            n = _seen(forest.points, index(source), 0, view)
+            tags[_SOURCE, count & _WRAP] = source
+            count += dot(n, n) < square
+    for i in range(index(first), count):
+        n = _seen(forest.points, index(tags[_SOURCE, i]), 0, view)
+        near[i, 0], near[i, 1], near[i, 2], near[i, 3], tags[_IMAGE, i] = n[0], n[1], n[2], dot(n, n), image
+    return count
+
+
 def _gather(cell: Cell, space: Space, forest: Forest, square: float) -> int:
     """List the points nearer than a distance. Returns their number, or -1 if they are too many."""
-    near, tags, links = cell.near, cell.tags, forest.links
     ranges, images = _images(cell, space, square)
-    count = 0
-    for number in range(images):
-        image = _image(ranges, number)
-        view, first = viewpoint(_site(cell), space, image), count
-        leaves = _leaves_within(cell, forest, view, square)
-        if leaves < 0:
-            return -1
-        for leaf in range(leaves):
-            if count + LEAF >= MOST_NEAR:
-                return -1
-            node = index(tags[_LEAVES, leaf])
-            for source in range(index(links[node, START]), links[node, STOP]):
-                n = _seen(forest.points, index(source), 0, view)
-                tags[_SOURCE, count & _WRAP] = source
-                count += dot(n, n) < square
-        for i in range(index(first), count):
-            n = _seen(forest.points, index(tags[_SOURCE, i]), 0, view)
-            near[i, 0], near[i, 1], near[i, 2], near[i, 3], tags[_IMAGE, i] = n[0], n[1], n[2], dot(n, n), image
+    count = _gather_image(cell, forest, (_site(cell), (0.0, 0.0, 0.0)), NO_IMAGE, square, 0)  # the zeros compile away
+    for number in range(1, images):
+        if count >= 0:
+            image = _image(ranges, number)
+            count = _gather_image(cell, forest, viewpoint(_site(cell), space, image), image, square, count)
     return count
 
 

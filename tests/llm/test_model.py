@@ -74,7 +74,7 @@ def test_one_curve_through_several_meshes(tiny, tmp_path):
     for steps, (ranks, *mesh) in zip((4, 7, 10), meshes, strict=True):
         words = "--steps", steps, "--batch", 5, "--length", 8, "--lr", 3e-3, "--device", "cpu", "--out", tmp_path
         job = run(ranks, HPCPAR, "train", tiny, tmp_path / "text", *mesh, *words)
-    assert "at step 7" in job.stderr and "tokens/s" in job.stdout
+    assert "at step 7" in job.stderr and "tokens/s" in job.stderr
     np.testing.assert_allclose(
         summary(tmp_path)["losses"], torch_losses(model := load(tiny), ids, 10, 5, 8, 3e-3), atol=1e-4
     )

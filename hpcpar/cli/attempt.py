@@ -1,0 +1,100 @@
+"""What every solver does around its steps."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+import hpcpar as hp
+from hpcpar.cli.summary import earlier_summary
+from hpcpar.io import clock
+from hpcpar.io.durations import Duration
+
+
+class RunOptions(TypedDict, total=False):
+    """What a solver's Python call hands on to `hp.Run` and its `steps`."""
+
+    overwrite: bool
+    checkpoint_every: int | Duration | None
+    max_wall: Duration | None
+
+
+class _Stopwatch:
+    """Working time over all attempts. Checkpoints keep its reading."""
+
+    def __init__(self, world: hp.World) -> None:
+        self._world, self._earlier = world, 0.0
+        self.begun: float | None = None
+
+    def read(self) -> float:
+        return self._world.broadcast(self._earlier + (0 if self.begun is None else clock.working_time() - self.begun))
+
+    def checkpoint(self) -> dict[str, float]:
+        return {"seconds": self.read()}
+
+    def restore(self, saved: Any) -> None:
+        self._earlier = saved["seconds"]
+
+
+class Attempt:
+    """One go at a solver's run: a context that resumes `state` from the folder `out`, and keeps the clock. Collective.
+
+    It adds "stopwatch" to the state. With no folder, nothing is stored.
+    """
+
+    def __init__(
+        self,
+        world: hp.World,
+        out: str | os.PathLike[str] | None,
+        state: dict[str, Any],
+        case: Any,
+        **options: Unpack[RunOptions],
+    ) -> None:
+        if unknown := options.keys() - RunOptions.__annotations__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        self._world, self._out, self._every = world, Path(out or ""), options.get("checkpoint_every", "10min")
+        self._stopwatch = state["stopwatch"] = _Stopwatch(world)
+        given: Any = {name: value for name, value in options.items() if name != "checkpoint_every"}
+        self._run = None if out is None else hp.Run(world, out, state=state, case=case, **given)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._run:
+            self._run.close()
+
+    @property
+    def step(self) -> int:
+        """The number of steps that the folder's run has done."""
+        return self._run.step if self._run else 0
+
+    def earlier(self, files: Iterable[str], **expected: Any) -> dict[str, Any] | None:
+        """The summary, if the folder already has it with the `expected` keys, beside these results."""
+        if not self._run:
+            return None
+        return earlier_summary(self._world, self._out, files, trust=self._run.restored, **expected)
+
+    def steps(self, n: int | None = None, *, extend: bool = False) -> Iterator[int]:
+        """As `hp.Run.steps`. It starts the clock."""
+        self._stopwatch.begun = clock.working_time()
+        if self._run:
+            return self._run.steps(n, checkpoint_every=self._every, extend=extend)
+        return itertools.islice(itertools.count(), n)
+
+    def seconds(self) -> float:
+        """The time in steps over all attempts, by rank 0's clock."""
+        return self._stopwatch.read()
+
+    def checkpoint(self) -> None:
+        """Write one now."""
+        if self._run:
+            self._run.checkpoint()
+
+    def finish(self) -> None:
+        """Write the last checkpoint."""
+        if self._run:
+            self._run.finish()
