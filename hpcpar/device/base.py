@@ -55,7 +55,7 @@ class Ring(NamedTuple):
     ndim: int
 
 
-TILE_HEIGHT, TILE_WIDTH = 32, 512
+TILE_HEIGHT, TILE_WIDTH = 64, 512
 """The most cells of a CPU's tile along the later axes, so that a stencil's rows or planes stay in the cache."""
 MOST_GROWTH = 16
 RING_WIDTH = TILE_WIDTH + MOST_GROWTH + 8

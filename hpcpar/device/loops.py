@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hpcpar.device import cpu_primitives, helpers, intrinsics, vectors
+from hpcpar.device import cpu_primitives, helpers, intrinsics, prefetch, vectors
 from hpcpar.device.base import Ring, Stage, Variant
 from hpcpar.device.cache import DiskCache
 from hpcpar.device.kernel import Kernel
@@ -141,13 +141,17 @@ def _row_loop(cell: Any, variant: Variant, *, independent: bool) -> Any:
 
             helpers.use_widest_vectors(builder.function)
             run_cell = context.get_function(cell_type, cell_signature)
-            with cgutils.for_range(builder, values[2], start=values[1]) as loop:
-                indices = [*cgutils.unpack_tuple(builder, values[0], len(outer)), loop.index]
-                for index in indices:
+            row, given = (cgutils.unpack_tuple(builder, values[n]) for n in (0, 3))
+            arrays, (_, low, high, _) = list(zip(args, given, strict=True)), values
+            with (
+                prefetch.runs(context, builder, arrays, row, (low, high), variant.margin) as (first, last),
+                cgutils.for_range(builder, last, start=first) as loop,
+            ):
+                for index in [*row, loop.index]:
                     builder.assume(builder.icmp_signed(">=", index, constant(variant.margin)))
                     builder.assume(builder.icmp_signed("<", index, constant(_LARGEST_INDEX)))
                 body = builder.block
-                run_cell(builder, [*indices, *cgutils.unpack_tuple(builder, values[3], len(args))])
+                run_cell(builder, [*row, loop.index, *given])
                 latch = builder.block
             if independent:
                 _declare_parallel(builder.module, body, latch)
