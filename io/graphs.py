@@ -18,25 +18,31 @@ from hpcpar.io.text import Lines, is_number, lines_of, open_text
 
 MOST_VERTICES, MOST_ISOLATED, MOST_BYTES = 1 << 25, 1 << 20, 1 << 31
 _LARGEST = 1e30
+_HEADINGS = {"first vertex": ("source", "from"), "second vertex": ("target", "to"), "weight": ("weight", "w")}
 
 
 def read(path: Path) -> Any:
     """The symmetric matrix of weights, in compressed rows. Repeated edges are added, and loops are dropped."""
-    symmetry, found = _market_symmetry(path), table.open(path)
+    symmetry = _market_symmetry(path)
+    try:
+        found = table.open(path)
+    except InputError as error:
+        raise InputError(f"{path} lists no edges: each is a row of two vertices, by number and not by name") from error
     with _rows(found) as rows:
         head = [table.cells_of(text, found.separator) for _, text in itertools.islice(rows, 2)]
         count = len(head) + sum(1 for _ in rows)
     first, width = [float(cell) for cell in itertools.takewhile(is_number, head[0])], len(head[-1])
     where = f"{path}, line {found.first_line}"
-    headed = bool(symmetry) or (len(first) == 2 and (width == 3 or len(head[0]) > 2))
+    named = {} if symmetry else _named(found.names)
+    headed = bool(symmetry) or (not named and len(first) == 2 and (width == 3 or len(head[0]) > 2))
     if headed and first[-1] != count - 1:
         raise InputError(f"{where}: it announces {first[-1]:.0f} edges, and {count - 1} follow")
     if symmetry and (len(first) != 3 or first[0] != first[1]):
         raise InputError(f"{where}: a graph's matrix must be square")
     remarks = 0 if headed else found.remarks
-    if (width := width if headed else found.columns) not in (2, 3):
+    if (width := width if headed else found.columns) not in (2, 3) and not named:
         raise InputError(f"{where}: an edge is two vertices and perhaps a weight, not {width} values")
-    places = {name: n for n, name in enumerate(("first vertex", "second vertex", "weight")[:width])}
+    places = named or {name: n for n, name in enumerate(list(_HEADINGS)[:width])}
     with _rows(found) as rows:
         columns = Columns(path, width + remarks, places, found.separator).read(rows, range(headed, count), count)
     ends = np.array([columns["first vertex"], columns["second vertex"]])
@@ -59,6 +65,14 @@ def read(path: Path) -> Any:
     vertices, keep = last if headed else int(ends.max()) + 1 - base, ends[0] != ends[1]
     matrix = scipy.sparse.csr_array((weights[keep], (ends[:, keep] - base).astype(np.int32)), (vertices, vertices))
     return matrix if symmetry == "general" and not (matrix != matrix.T).nnz else (matrix + matrix.T).tocsr()
+
+
+def _named(names: list[str]) -> dict[str, int]:
+    """The columns of an edge list whose headings name the weight. Its vertices are named too, or else come first."""
+    places = {key: n for key, known in _HEADINGS.items() for n, name in enumerate(names) if name in known}
+    others = [n for n, name in enumerate(names) if name and n not in places.values()]
+    places |= dict(zip([key for key in _HEADINGS if key not in places and key != "weight"], others, strict=False))
+    return places if len(places) == len(_HEADINGS) else {}
 
 
 def _market_symmetry(path: Path) -> str | None:

@@ -93,6 +93,8 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read {path} as safetensors: {error}") from error
+    except MemoryError as error:
+        raise InputError(f"{path} is too large for this process's address space: see `ulimit -v`") from error
 
 
 class Weights:

@@ -292,3 +292,15 @@ def test_a_compiled_function_may_make_arrays():
         return sums
 
     np.testing.assert_equal(running(np.arange(4.0)), [0, 0, 2, 6, 12])
+
+
+def test_a_helper_may_not_return_an_array():
+    def rest(a):
+        return a[1:], 1
+
+    @hp.compiled
+    def second(a):
+        return rest(a)[0][0]
+
+    with pytest.raises(Exception, match="rest returns an array"):
+        second(np.ones(3))

@@ -158,3 +158,9 @@ def test_any_duration_is_positive_or_refused(text):
 def test_lists_of_ids(runs, separator, dash):
     text = separator.join(f"{first}{dash}{first + more}" if more else str(first) for first, more in runs)
     assert _ids(text) == [range(first, first + more + 1) if more else first for first, more in runs]
+
+
+@given(st.permutations([("Source", 1, 2), ("Target", 2, 3), ("Weight", 3, 1), ("year", 2001, 2002)]))
+def test_an_edge_lists_named_columns(tmp_path_factory, columns):
+    (path := tmp_path_factory.getbasetemp() / "edges.csv").write_text(rows_of(zip(*columns, strict=True), ","))
+    np.testing.assert_equal(graphs.read(path).toarray(), [[0, 3, 0], [3, 0, 1], [0, 1, 0]])

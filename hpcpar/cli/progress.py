@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import hpcpar as hp
+from hpcpar.io import clock
 
 _LAUNCHERS = ("mpiexec", "mpirun", "prterun", "srun")
 _QUIET_SECONDS = 1.0, 60.0
@@ -45,21 +46,26 @@ def progress(
         from rich import progress as bars
 
         columns = title, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "{task.description}"
-        with bars.Progress(*columns, console=console.Console(stderr=True, force_terminal=True)) as bar:
+        with bars.Progress(*columns, console=console.Console(stderr=True, force_terminal=True), get_time=_now) as bar:
             task = bar.add_task("", total=total, completed=int(done))
             yield lambda done, note: bar.update(task, completed=done, description=note)
     else:
         yield _Lines(title, total, done)
 
 
+def _now() -> float:
+    """Compiling happens once, so it says nothing of the time that is left."""
+    return time.monotonic() - clock.seconds["compile"]
+
+
 class _Lines:
     def __init__(self, title: str, total: float, done: float) -> None:
         self._title, self._total, self._first = title, total, done
-        self._begun = self._spoke = time.monotonic()
+        self._begun = self._spoke = _now()
         self._said = done
 
     def __call__(self, done: float, note: str) -> None:
-        now = time.monotonic()
+        now = _now()
         soonest, latest = _QUIET_SECONDS
         due = now - self._spoke > (soonest if done - self._said >= self._total / 10 else latest)
         if done > self._first and (due or done >= self._total):

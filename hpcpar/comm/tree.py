@@ -35,13 +35,14 @@ class Round(NamedTuple):
 
 
 def plan(nodes: Sequence[int], only: int | None = None) -> list[Round]:
-    """The rounds for ranks that lie on these nodes. With `only`, the trades of leaders but that rank are left out."""
+    """The rounds for ranks that lie on these nodes. With `only`, most pairs without that rank are left out."""
     members: dict[int, list[int]] = {}
     for rank, node in enumerate(nodes):
         members.setdefault(node, []).append(rank)
     groups = list(members.values()) if len(members) > 1 else [[rank] for rank in range(len(nodes))]
+    shown = [group for group in groups if only is None or only in group]
     inward = [
-        Round(tuple((group[i], group[i - gap]) for group in groups for i in range(gap, len(group), 2 * gap)))
+        Round(tuple((group[i], group[i - gap]) for group in shown for i in range(gap, len(group), 2 * gap)))
         for gap in _powers_below(max(map(len, groups)))
     ]
     leaders = [group[0] for group in groups]

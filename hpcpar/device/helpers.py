@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from numba import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.errors import TypingError
 
 
 def use_widest_vectors(function: Any) -> None:
@@ -50,6 +52,10 @@ class _Packed(_Linkable):
         passes.run(self._final_module, builder)
 
 
+def _holds_array(kind: Any) -> bool:
+    return any(map(_holds_array, kind)) if isinstance(kind, types.BaseTuple) else isinstance(kind, types.Array)
+
+
 def pipeline(is_raw: Callable[[], bool], *, packed: bool = False) -> type:
     """For a function that only compiled code calls. If `is_raw()`, it is optimized only as a part of the whole."""
 
@@ -57,6 +63,9 @@ def pipeline(is_raw: Callable[[], bool], *, packed: bool = False) -> type:
         def compile_extra(self, function: Any) -> Any:
             library = _Raw if is_raw() else _Packed if packed else _Linkable
             self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
-            return super().compile_extra(function)
+            result = super().compile_extra(function)
+            if _holds_array(result.signature.return_type):  # helpers count no references, so a caller would free it
+                raise TypingError(f"{function.__name__} returns an array, which a helper cannot; return an index")
+            return result
 
     return Pipeline

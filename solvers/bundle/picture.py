@@ -17,7 +17,8 @@ def draw(path: Path, history: list[dict[str, Any]], before: Any, report: Report,
     with cli.figure(path, (11, 6)) as figure:
         axes = figure.subplot_mosaic([["cost", "scene"], ["residuals", "scene"]], width_ratios=[2, 3])
         axes["cost"].plot([max(row["cost"], 1e-30) for row in history], ".-")
-        axes["cost"].set(xlabel="iteration", ylabel="cost", yscale="log", title=f"cost: {history[-1]['cost']:.7g}")
+        scale = "log" if history[0]["cost"] > 10 * history[-1]["cost"] > 0 else "linear"
+        axes["cost"].set(xlabel="iteration", ylabel="cost", yscale=scale, title=f"cost: {history[-1]['cost']:.7g}")
         axes["cost"].locator_params(axis="x", integer=True)
         axes["residuals"].stairs(before, EDGES, fill=True, color="0.8", label="before")
         axes["residuals"].stairs(report.histogram, EDGES, linewidth=1.5, label="after")

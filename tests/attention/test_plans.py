@@ -107,6 +107,11 @@ def test_a_tree_merges_all_ranks_in_order_and_within_nodes_first(ranks, per_node
             held[receiver] = merged if merges else theirs
             assert nodes[sender] == nodes[receiver] or sender % per_node == receiver % per_node == 0
     assert set(held) == {tuple(range(ranks))}
+    for rank in range(0, ranks, 1 + ranks // 20):
+        whole, own = (
+            [[p for p in pairs if rank in p] for pairs, _ in plan] for plan in (rounds, tree.plan(nodes, rank))
+        )
+        assert own == whole
     assert len(rounds) <= 2 * math.ceil(math.log2(per_node)) + math.ceil(math.log2(nodes[-1] + 1)) + 1
 
 

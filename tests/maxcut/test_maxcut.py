@@ -116,7 +116,7 @@ def test_without_weights(tmp_path, text, shape, edges):
         ("1 2 1\n1.5 2 1\n", "line 2"),
         ("%%MatrixMarket matrix array real general\n2 2\n1\n", "real coordinate"),
         ("%%MatrixMarket matrix coordinate real general\n2 3 1\n1 2 1\n", "square"),
-        ("", "no grid or table"),
+        ("", "lists no edges"),
     ],
 )
 def test_damaged_files(tmp_path, text, message):
