@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from harness import best, ours, peak_megabytes
-from layer import Rows
+from harness import Rows, best, ours, peak_megabytes
+from limits import rates
 
 import hpcpar as hp
 from hpcpar import attention
@@ -44,7 +44,8 @@ def time_kernel(world: hp.World, tokens: int) -> dict[str, float]:
 
     works = {"both": lambda: both_passes(world, q, k, v, dout), "torch both": of_torch, "torch forward": sdpa}
     same(works["both"](), of_torch())
-    return best(world, works | {"forward": lambda: attention.local_attention(world, q, k, v, causal=True)}, 1, 5)
+    works["forward"] = lambda: attention.local_attention(world, q, k, v, causal=True)
+    return best(world, works, 1, 5) | {"peak": rates(world, np.float32)["operations"]}
 
 
 def kernel() -> Rows:
@@ -53,7 +54,8 @@ def kernel() -> Rows:
         mine, theirs, flop = seconds[name], seconds[f"torch {name}"], products * HEADS * tokens**2 * DIM
         times = (f"{time * 1e3:.0f} ms, {flop / time / 1e9:.0f} GFLOP/s" for time in (mine, theirs))
         work = f"causal attention, 8 x 4096 x 64 float32, {label}, one core"
-        yield work, next(times), f"torch's SDPA: {next(times)}", f"{theirs / mine:.2f}x"
+        share = f"{flop / mine / seconds['peak']:.0%} of arithmetic"
+        yield work, next(times), f"torch's SDPA: {next(times)}", f"{theirs / mine:.2f}x", share
 
 
 def rings_of_torch(world: hp.World, folder: str, arrays: list[np.ndarray]) -> dict[str, Callable[[], Any]]:

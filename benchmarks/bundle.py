@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from harness import HERE, ours, peak_megabytes, peer
-from layer import Rows
+from harness import HERE, Rows, ours, peak_megabytes, peer
+from limits import least_seconds
 
 import hpcpar as hp
 from hpcpar.io import bal
@@ -25,6 +25,11 @@ def time_model(world: hp.World, path: str) -> dict[str, Any]:
         return summary | {"whole": time.perf_counter() - begun, "megabytes": peak_megabytes(world)}
 
 
+def share_of_limit(world: hp.World, path: str) -> float:
+    least = least_seconds(world, lambda: time_model(world, path))
+    return least / min(time_model(world, path)["solve_seconds"] for _ in range(3))
+
+
 def seconds_to(history: list[dict[str, float]], cost: float) -> float:
     return next(row["seconds"] for row in history if row["cost"] <= 1.001 * cost)
 
@@ -36,7 +41,8 @@ def against_pycolmap() -> Rows:
     runs = [(ours(1, time_model, path)["history"], peer("pycolmap_bal.py", path)) for _ in range(5)]
     least = runs[0][1][-1]["cost"]
     mine, theirs = (min(seconds_to(history, least) for history in kind) for kind in zip(*runs, strict=True))
-    yield "BAL 21-11315 to 0.1%, one core", f"{mine:.3f} s", f"pycolmap: {theirs:.3f} s", f"{theirs / mine:.1f}x"
+    share = f"{ours(1, share_of_limit, path):.0%} of arithmetic"
+    yield "BAL 21-11315 to 0.1%, one core", f"{mine:.3f} s", f"pycolmap: {theirs:.3f} s", f"{theirs / mine:.1f}x", share
 
 
 def write_block(world: hp.World, path: str, side: int, points: int) -> float:

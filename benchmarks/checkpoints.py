@@ -6,8 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import HERE, ours, peak_megabytes
-from layer import Rows, noise
+from harness import HERE, Rows, noise, ours, peak_megabytes
 
 import hpcpar as hp
 

@@ -6,9 +6,11 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import hpcpar as hp
 
@@ -17,10 +19,23 @@ sys.path.append(str(HERE.parent / "validation"))
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HPCPAR_THREADS": "1"}
 
 
-def _answer(command: list[Any]) -> Any:
+Rows = Iterator[tuple[str, ...]]
+"""The work, our figure, what stands beside it, the ratio; and for a kernel, its share of the machine's limit."""
+
+
+def noise(grid: hp.Grid, dtype: type) -> hp.Field:
+    """Random values from 1 to 2."""
+    field, rng = grid.field(dtype), np.random.default_rng(grid.world.rank)
+    for plane in field.data:
+        plane[...] = grid.world.xp.asarray(1 + rng.random(plane.shape))
+    return field
+
+
+def answer(command: list[Any], timeout: float = 1800) -> Any:
+    """The JSON on the last line that a command prints."""
     environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
     job = subprocess.run(
-        list(map(str, command)), env=environment | ONE_THREAD, capture_output=True, text=True, timeout=1800
+        list(map(str, command)), env=environment | ONE_THREAD, capture_output=True, text=True, timeout=timeout
     )
     if job.returncode:
         sys.exit(f"{command} failed:\n{job.stderr}")
@@ -31,12 +46,12 @@ def ours(ranks: int, function: Callable[..., Any], *args: Any) -> Any:
     """What `function(world, *args)` returns on so many ranks of one thread each."""
     mpiexec = Path(sys.executable).with_name("mpiexec")
     words = [__file__, function.__module__, function.__name__, json.dumps(args)]
-    return _answer([mpiexec, "-n", ranks, sys.executable, *words])
+    return answer([mpiexec, "-n", ranks, sys.executable, *words])
 
 
 def peer(script: str, *args: Any) -> Any:
     """What a script in peers/ prints, run in the peers' own environment."""
-    return _answer([HERE.parent / ".venv-peers/bin/python", HERE / "peers" / script, *args])
+    return answer([HERE.parent / ".venv-peers/bin/python", HERE / "peers" / script, *args])
 
 
 def best(world: hp.World, works: dict[str, Callable[[], Any]], calls: int, rounds: int = 7) -> dict[str, float]:
@@ -48,6 +63,7 @@ def best(world: hp.World, works: dict[str, Callable[[], Any]], calls: int, round
             begun = time.perf_counter()
             for _ in range(calls):
                 work()
+            world._backend.synchronize()
             times[name].append(world.max(time.perf_counter() - begun) / calls)
     return {name: min(seconds[1:]) for name, seconds in times.items()}
 
@@ -58,5 +74,5 @@ def peak_megabytes(world: hp.World) -> float:
 
 
 if __name__ == "__main__":
-    world = hp.init("cpu")
+    world = hp.init(*sys.argv[4:] or ["cpu"])
     world.print(json.dumps(getattr(__import__(sys.argv[1]), sys.argv[2])(world, *json.loads(sys.argv[3]))))

@@ -5,8 +5,7 @@ import statistics
 import time
 from pathlib import Path
 
-from harness import ours, peer
-from layer import Rows
+from harness import Rows, ours, peer
 
 import hpcpar as hp
 from hpcpar.io import graphs

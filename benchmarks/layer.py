@@ -1,58 +1,15 @@
-"""The decomposition layer: a stencil, the halo exchange, exact sums and memory."""
+"""The decomposition layer: the halo exchange, exact sums and memory."""
 
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from harness import best, ours, peak_megabytes, peer
+from harness import Rows, best, noise, ours, peak_megabytes
+from stencils import diffuse
 
 import hpcpar as hp
-
-Rows = Iterator[tuple[str, str, str, str]]
-
-
-@hp.kernel
-def diffuse(i: int, j: int, k: int, v: Any, u: Any, r: float) -> None:
-    around = u[i - 1, j, k] + u[i + 1, j, k] + u[i, j - 1, k] + u[i, j + 1, k] + u[i, j, k - 1] + u[i, j, k + 1]
-    v[i, j, k] = u[i, j, k] + r * (around - 6.0 * u[i, j, k])
-
-
-@hp.kernel
-def scale(i: int, j: int, k: int, v: Any, u: Any) -> None:
-    v[i, j, k] = 0.999 * u[i, j, k]
-
-
-def noise(grid: hp.Grid, dtype: type) -> hp.Field:
-    field, rng = grid.field(dtype), np.random.default_rng(grid.world.rank)
-    for plane in field.data:
-        plane[...] = 1 + rng.random(plane.shape)
-    return field
-
-
-def time_heat(world: hp.World) -> dict[str, float]:
-    grid = hp.Grid(world, (256, 256, 256))
-    u, v = noise(grid, np.float32), noise(grid, np.float32)
-
-    def step() -> None:
-        grid.apply(diffuse, v, u, 0.1, exchange=[u])
-        u.swap(v)
-
-    return best(world, {"step": step, "stream": lambda: grid.apply(scale, v, u)}, 20, 5)
-
-
-def heat() -> Rows:
-    runs = [(ours(1, time_heat), peer("devito_heat.py", 256, 20), ours(2, time_heat)) for _ in range(3)]
-    one, devito, two = ({key: min(run[key] for run in kind) for key in kind[0]} for kind in zip(*runs, strict=True))
-
-    def rate(seconds: float) -> str:
-        return f"{256**3 / seconds / 1e6:,.0f} M points/s"
-
-    ratio = devito["seconds"] / one["step"]
-    yield "heat, 256^3 float32, one core", rate(one["step"]), f"Devito: {rate(devito['seconds'])}", f"{ratio:.2f}x"
-    limit = f"scaling an array: {one['stream'] / two['stream'] / 2:.0%} efficiency"
-    yield "heat, 2 ranks", rate(two["step"]), limit, f"{one['step'] / two['step'] / 2:.0%} efficiency"
 
 
 def _by_hand(grid: hp.Grid, array: np.ndarray, persistent: bool) -> Callable[[], None]:
@@ -147,4 +104,4 @@ def memory() -> Rows:
         yield work, f"{used:.0f} MB", f"its two blocks: {blocks:.0f} MB", f"{used / blocks:.2f}x"
 
 
-BENCHMARKS = {"heat": heat, "halo": halo, "sums": sums, "memory": memory}
+BENCHMARKS = {"halo": halo, "sums": sums, "memory": memory}

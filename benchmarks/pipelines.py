@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import HERE, best, ours, peak_megabytes
-from layer import Rows
+from harness import HERE, Rows, best, ours, peak_megabytes
 
 import hpcpar as hp
 from hpcpar.pipeline import Pipeline, make_schedule, simulate

@@ -8,16 +8,20 @@ import checkpoints
 import ising
 import layer
 import pipelines
+import planning
 import shallow_water
 import solar
+import starting
+import stencils
 import tessellation
 
-MODULES = layer, checkpoints, shallow_water, bundle, tessellation, attention, pipelines, solar, ising
+MODULES = stencils, layer, checkpoints, shallow_water, bundle, tessellation, attention, pipelines, solar, ising
+MODULES += starting, planning
 BENCHMARKS = {name: rows for module in MODULES for name, rows in module.BENCHMARKS.items()}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
-print("| work | hpcpar | beside | ratio |\n|---|---|---|---|")
+print("| work | hpcpar | beside | ratio | share of the limit |\n|---|---|---|---|---|")
 for name in sys.argv[1:] or BENCHMARKS:
     for row in BENCHMARKS[name]():
-        print(f"| {' | '.join(row)} |", flush=True)
+        print(f"| {' | '.join([*row, ''][:5])} |", flush=True)

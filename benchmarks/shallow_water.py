@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import HERE, ours, peak_megabytes, peer
-from layer import Rows
+from harness import HERE, Rows, ours, peak_megabytes, peer
+from limits import least_seconds
 
 import hpcpar as hp
 from hpcpar.io import esri
@@ -45,10 +45,15 @@ def time_case(world: hp.World, case: str, runs: int) -> dict[str, Any]:
     return min(summaries, key=lambda summary: summary["solve_seconds"])
 
 
+def limit_of_case(world: hp.World, case: str) -> float:
+    return least_seconds(world, lambda: time_case(world, case, 1))
+
+
 def shelf() -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         case = str(write_shelf(Path(folder)))
         runs = [(ours(1, time_case, case, 3), peer("anuga_shelf.py"), ours(2, time_case, case, 3)) for _ in range(3)]
+        least = ours(1, limit_of_case, case)
     one, anuga, two = (
         min(kind, key=lambda run: run.get("seconds") or run["solve_seconds"]) for kind in zip(*runs, strict=True)
     )
@@ -58,6 +63,7 @@ def shelf() -> Rows:
         f"{mine:.3f} s; crest {float(one['last']):.3f} m",
         f"ANUGA: {theirs:.2f} s; crest {anuga['surface']:.3f} m",
         f"{theirs / mine:.1f}x",
+        f"{least / mine:.0%} of arithmetic",
     )
     whole = one["whole_seconds"]
     yield (
@@ -76,6 +82,14 @@ def shelf() -> Rows:
 
 def _rate(summary: dict[str, Any]) -> float:
     return summary["steps"] * summary["cells"][0] * summary["cells"][1] / summary["solve_seconds"] / 1e6
+
+
+def time_shelf_cell(world: hp.World, cells: int = 500, keys: str = "") -> float:
+    """The seconds of a cell's step."""
+    with tempfile.TemporaryDirectory() as folder:
+        keys += f"\ngrid.cells = [{cells}, {cells}]"
+        case = _variant(write_shelf(Path(folder), end=60 * 500 / cells), "sized", keys)
+        return 1e-6 / _rate(time_case(world, case, 2))
 
 
 def weigh_case(world: hp.World, small: str, case: str) -> float:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import best, ours
-from layer import Rows
+from harness import Rows, best, ours
+from limits import least_seconds
 
 import hpcpar as hp
 from hpcpar.solvers.flux import evolve, scheme
@@ -45,7 +45,10 @@ def time_kernels(world: hp.World, folder: str) -> dict[str, float]:
         ],
         "stream": lambda: [grid.apply(stream, *pair, c) for pair in [(a, b), (b, a)] * 2],
     }
-    times = {name: seconds / 4 / np.prod(SHAPE) for name, seconds in best(world, works, 3).items()}
+    times = best(world, works, 3, 15) | {
+        f"least {n}": least_seconds(world, works[n]) for n in ("advection", "diffusion")
+    }
+    times = {name: seconds / 4 / np.prod(SHAPE) for name, seconds in times.items()}
     return times | {"rotation": evolve(case, folder, world)["solve_seconds"]}
 
 
@@ -53,13 +56,10 @@ def flux() -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         found = ours(1, time_kernels, folder)
     for name, limit in ("diffusion", "stream"), ("advection", "wider"):
-        beside = f"its memory traffic alone: {found[limit] * 1e9:.2f} ns"
-        yield (
-            f"a stage of {name}, 512 x 1024, one core",
-            f"{found[name] * 1e9:.2f} ns a cell",
-            beside,
-            f"{found[limit] / found[name]:.0%} of that limit",
-        )
+        floors = {"memory": found[limit], "arithmetic": found[f"least {name}"]}
+        beside = "; ".join(f"its {kind} alone: {seconds * 1e9:.2f} ns" for kind, seconds in floors.items())
+        share = f"{max(floors.values()) / found[name]:.0%} of {max(floors, key=floors.get)}"
+        yield f"a stage of {name}, 512 x 1024, one core", f"{found[name] * 1e9:.2f} ns a cell", beside, "", share
     yield "one solar rotation, 672 h", f"{found['rotation']:.0f} s", "", ""
 
 

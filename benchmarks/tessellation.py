@@ -1,18 +1,15 @@
 """Voronoi cells."""
 
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from harness import HERE, ours, peak_megabytes, peer
-from layer import Rows
+from harness import Rows, ours, peak_megabytes, peer
+from limits import least_seconds
 
 import hpcpar as hp
 from hpcpar.solvers.voronoi import tessellate
-
-sys.path.append(str(HERE.parent / "validation"))
 from point_sets import lattice, plummer, uniform
 
 TORUS = hp.Box(periodic=True)
@@ -29,6 +26,10 @@ def time_cells(world: hp.World, path: str) -> dict[str, float]:
     seconds = world.max(time.perf_counter() - begun)
     assert abs(world.sum(cells.volume.sum()) - 1) < 1e-10
     return {"seconds": seconds, "faces": world.sum(len(cells.neighbor)), "megabytes": peak_megabytes(world) - before}
+
+
+def limit_of_cell(world: hp.World, count: int = 20_000) -> float:
+    return least_seconds(world, lambda: tessellate(uniform(count), TORUS, world)) / count
 
 
 def saved(folder: str, points: np.ndarray) -> str:
@@ -50,7 +51,8 @@ def voronoi() -> Rows:
         rates = [f"{thousands / run['seconds']:.0f} k cells/s; {run['faces']:,} faces" for run in (a, b)]
         return f"Voronoi, {work}, one core", rates[0], f"{name}: {rates[1]}", f"{b['seconds'] / a['seconds']:.2f}x"
 
-    yield row("400,000 uniform points", 400, mine, "mdapy", theirs)
+    share = ours(1, limit_of_cell) * 400_000 / mine["seconds"]
+    yield *row("400,000 uniform points", 400, mine, "mdapy", theirs), f"{share:.0%} of arithmetic"
     yield row("a Plummer sphere of 400,000", 400, clustered, "uniform", mine)
     yield row("an exact FCC lattice of 131,072", 131.072, crystal, "mdapy", peers_crystal)
 

@@ -1,0 +1,121 @@
+"""Beyond one machine: what a rank spends on planning a large job, and the scaling that its plans predict."""
+
+import functools
+import math
+import time
+import tracemalloc
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from harness import Rows, ours
+from shallow_water import time_shelf_cell
+from stencils import SIDE, time_stencil
+
+import hpcpar as hp
+import traffic
+from hpcpar import pipeline
+from hpcpar.attention import ring, routes
+from hpcpar.comm import tree
+from hpcpar.grid.layout import decompose
+from hpcpar.grid.plans import halo_plan, redistribution_plan
+from hpcpar.particles import bisection
+
+SIZES = 1_000, 10_000
+LATENCY, BANDWIDTH = 5e-6, 0.2e9
+"""Seconds a message; and bytes a second for a rank: a link of 200 Gbit/s that 128 ranks share."""
+
+
+def _halo(size: int) -> Callable[[], Any]:
+    return lambda: halo_plan(decompose((8192,) * 3, size, 1, [True] * 3), size // 2, 1, [True] * 3, True)
+
+
+def _redistribution(size: int) -> Callable[[], Any]:
+    old, new = (decompose((8192,) * 3, size, 1, [False] * 3, ranks) for ranks in [(1, 0, 0), (0, 0, 1)])
+    return lambda: redistribution_plan(old, 1, new, 1, size // 2)
+
+
+def _bisection(size: int) -> Callable[[], Any]:
+    """All ranks are taken to hold the same 100,000 points, so that a sum over them is a product."""
+    same, points = (lambda value: value), np.random.default_rng(0).random((100_000, 3))
+    world = types.SimpleNamespace(size=size, xp=np, sum=lambda x: size * x, min=same, max=same)
+    world.to_host = world.broadcast = same
+    return lambda: bisection.bisect(world, points, np.ones(len(points)))
+
+
+def _ring(size: int) -> Callable[[], Any]:
+    survey, problem = (job := traffic.Job(size, 128 * size)).survey(), job.problem()
+    reaches = np.array([routes.reach(survey, problem.rule, rank) for rank in range(size)])
+    return lambda: (routes.reach(survey, problem.rule, size // 2), ring.choose(survey, reaches, problem, "auto"))
+
+
+def _tree(size: int) -> Callable[[], Any]:
+    return functools.partial(tree.plan, [rank // 8 for rank in range(size)], 0)
+
+
+def _schedules(size: int) -> Callable[[], Any]:
+    return lambda: [pipeline.check(pipeline.make_schedule(name, size, 4)) for name in pipeline.SCHEDULES]
+
+
+PLANNERS = {
+    "a grid's blocks and halos": _halo,
+    "pencils to pencils": _redistribution,
+    "bisecting particles": _bisection,
+    "ring attention": _ring,
+    "a tree reduction": _tree,
+    "all 7 schedules, 4 microbatches": _schedules,
+}
+
+
+def _cost(work: Callable[[], Any]) -> tuple[float, float]:
+    """Milliseconds, and the peak of kilobytes."""
+    times = []
+    for _ in range(3):
+        begun = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - begun)
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return 1e3 * min(times), peak / 1e3
+
+
+def time_planners(world: hp.World) -> dict[str, list[tuple[float, float]]]:
+    return {name: [_cost(planner(size)) for size in SIZES] for name, planner in PLANNERS.items()}
+
+
+def planners() -> Rows:
+    for name, (few, many) in ours(1, time_planners).items():
+        small, large = (f"{milliseconds:,.1f} ms, {kilobytes:,.0f} kB" for milliseconds, kilobytes in (few, many))
+        growth = f"{many[0] / few[0]:.1f}x the time, {many[1] / few[1]:.1f}x the memory"
+        yield f"planning {name}, {SIZES[1]:,} ranks", large, f"{SIZES[0]:,} ranks: {small}", growth
+
+
+def _efficiency(shape: tuple[int, ...], size: int, halo: int, cell: tuple[float, int], reductions: int) -> float:
+    """Of the rank with the largest block, given a cell's seconds and bytes. Nothing is taken to overlap."""
+    wraps, (seconds, width) = [True] * len(shape), cell
+    layout = decompose(shape, size, halo, wraps)
+    sends = halo_plan(layout, size - 1, halo, wraps, True).sends
+    own, *sent = (math.prod(hi - lo for lo, hi in box) for box in sum(sends.values(), [layout.box(size - 1)]))
+    waiting = LATENCY * (len(sends) + reductions * math.ceil(math.log2(size))) + width * sum(sent) / BANDWIDTH
+    return math.prod(shape) / size * seconds / (own * seconds + waiting)
+
+
+def estimates() -> Rows:
+    heat, water = ours(1, time_stencil, "heat")["step"] / SIDE**3, ours(1, time_shelf_cell)
+    for name, axes, each, whole, *step in [
+        ("heat", 3, SIDE, 2048, 1, (heat, 4), 0),
+        ("tsunami", 2, 500, 16_000, 2, (water, 3 * 8), 1),
+    ]:
+        sides = {
+            f"weak, {each}^{axes} a rank": lambda size, each=each, axes=axes: round(each * size ** (1 / axes)),
+            f"strong, {whole:,}^{axes}": lambda size, whole=whole: whole,
+        }
+        for kind, side in sides.items():
+            few, many = (f"{_efficiency((side(size),) * axes, size, *step):.0%} on {size:,} ranks" for size in SIZES)
+            yield f"estimate: {name}, {kind}", many, few, ""
+
+
+BENCHMARKS = {"planners": planners, "estimates": estimates}
