@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 
@@ -110,3 +111,11 @@ def test_the_other_scripts(tmp_path, name, options, threads):
     until(lambda: job.has("JobState=COMPLETED"), job.log)
     assert [line.split()[3] for line in job.log.read_text().splitlines() if line[0].isdigit()] == [threads] * 2
     assert "halo exchange: ok" in job.log.read_text()
+
+
+@pytest.mark.slurm
+def test_the_scaling_job(tmp_path):
+    shutil.copy(ROOT / "jobscripts/scaling.py", tmp_path)
+    job = Job(tmp_path, "mpich", "--nodes=1", "--ntasks-per-node=2", ROOT / "jobscripts/scaling.sbatch", "--side", 8)
+    until(lambda: job.has("JobState=COMPLETED", "ExitCode=0:0"), job.log)
+    assert (tmp_path / "scaling/scaling.csv").read_text().splitlines()[1].startswith("2,")
