@@ -13,8 +13,8 @@ import hpcpar as hp
 from hpcpar.io import bal
 from hpcpar.solvers.bundle import adjust_model
 
-BLOCKS = {"1 M": (32, 204_000), "10 M": (100, 2_010_000)}
-"""By observations: the images along a side, and the points."""
+BLOCKS = {"1 M": (32, 204_000, 3), "10 M": (100, 2_010_000, 1)}
+"""By observations: the images along a side, the points, and how often it is run."""
 
 
 def time_model(world: hp.World, path: str) -> dict[str, Any]:
@@ -55,10 +55,11 @@ def write_block(world: hp.World, path: str, side: int, points: int) -> float:
 
 
 def aerial_blocks() -> Rows:
-    for name, size in BLOCKS.items():
+    for name, (*size, repeats) in BLOCKS.items():
         with tempfile.TemporaryDirectory(dir=HERE.parent) as folder:
             floor = ours(1, write_block, path := f"{folder}/block.txt", *size)
-            one, two = (ours(ranks, time_model, path) for ranks in (1, 2))
+            runs = [[ours(ranks, time_model, path) for ranks in (1, 2)] for _ in range(repeats)]
+        one, two = (min(kind, key=lambda run: run["solve_seconds"]) for kind in zip(*runs, strict=True))
         work, seconds = f"aerial block, {name} observations", one["solve_seconds"]
         found = f"{seconds:.1f} s, {len(one['history']) - 1} iterations; {one['whole']:.0f} s with files"
         yield f"{work}, one core", found, "the noise floor", f"{one['final_cost'] / floor:.4f}x its cost"

@@ -1,5 +1,6 @@
 """Beyond one machine: what a rank spends on planning a large job, and the scaling that its plans predict."""
 
+import cProfile
 import functools
 import math
 import time
@@ -68,8 +69,8 @@ PLANNERS = {
 }
 
 
-def _cost(work: Callable[[], Any]) -> tuple[float, float]:
-    """Milliseconds, and the peak of kilobytes."""
+def _cost(work: Callable[[], Any]) -> tuple[float, ...]:
+    """Milliseconds; the peak of kilobytes; and the calls of functions, which caches and noise do not touch."""
     times = []
     for _ in range(3):
         begun = time.perf_counter()
@@ -79,17 +80,19 @@ def _cost(work: Callable[[], Any]) -> tuple[float, float]:
     work()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return 1e3 * min(times), peak / 1e3
+    with cProfile.Profile() as profile:
+        work()
+    return 1e3 * min(times), peak / 1e3, sum(entry.callcount for entry in profile.getstats())
 
 
-def time_planners(world: hp.World) -> dict[str, list[tuple[float, float]]]:
+def time_planners(world: hp.World) -> dict[str, list[tuple[float, ...]]]:
     return {name: [_cost(planner(size)) for size in SIZES] for name, planner in PLANNERS.items()}
 
 
 def planners() -> Rows:
     for name, (few, many) in ours(1, time_planners).items():
-        small, large = (f"{milliseconds:,.1f} ms, {kilobytes:,.0f} kB" for milliseconds, kilobytes in (few, many))
-        growth = f"{many[0] / few[0]:.1f}x the time, {many[1] / few[1]:.1f}x the memory"
+        small, large = (f"{milliseconds:,.1f} ms, {kilobytes:,.0f} kB" for milliseconds, kilobytes, _ in (few, many))
+        growth = "{:.1f}x the time, {:.1f}x the memory, {:.1f}x the calls".format(*np.divide(many, few))
         yield f"planning {name}, {SIZES[1]:,} ranks", large, f"{SIZES[0]:,} ranks: {small}", growth
 
 

@@ -66,14 +66,18 @@ def voronoi_scaling() -> Rows:
     ours(2, compile_all)
     with tempfile.TemporaryDirectory() as folder:
         small, large = saved(folder, uniform(10**6)), saved(folder, uniform(10**7))
-        million, two, one = ours(2, time_cells, small), ours(2, time_cells, large), ours(1, time_cells, large)
+        runs = [[ours(ranks, time_cells, small)["seconds"] for ranks in (1, 2)] for _ in range(3)]
+        two, one = ours(2, time_cells, large), ours(1, time_cells, large)
+    alone, million = np.min(runs, axis=0)
+    efficiency = f"{alone / million / 2:.0%} efficiency"
+    yield "Voronoi, 1 M points on 2 ranks", f"{million:.2f} s", f"1 rank: {alone:.2f} s", efficiency
     work, seconds = "Voronoi, 10 M points on 2 ranks", two["seconds"]
     yield work, f"{seconds:.1f} s", f"1 rank: {one['seconds']:.1f} s", f"{one['seconds'] / seconds / 2:.0%} efficiency"
     yield (
         f"{work}, time a cell",
         f"{seconds / 10:.2f} us",
-        f"1 M points: {million['seconds']:.2f} us",
-        f"{seconds / 10 / million['seconds']:.2f}x",
+        f"1 M points: {million:.2f} us",
+        f"{seconds / 10 / million:.2f}x",
     )
     yield (
         f"{work}, memory",

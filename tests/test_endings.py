@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import pytest
 
 from launching import HPCPAR, LIBRARIES, open_mpi_library, run, script
@@ -88,6 +89,18 @@ def test_a_missing_mpi_names_the_extra():
 def test_import_does_not_start_mpi():
     text = "import sys; from hpcpar import *; print({'mpi4py.MPI', 'numba'} & {*sys.modules})"
     assert run(0, sys.executable, "-c", text).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("driver", [False, True])
+def test_cupy_is_asked_only_where_a_driver_loads(tmp_path, driver):
+    (tmp_path / "cupy.py").write_text("print('asked'); raise ImportError")
+    if driver:
+        (tmp_path / "libcuda.so.1").symlink_to(np._core._multiarray_umath.__file__)  # any library will do
+    else:
+        (tmp_path / "libcuda.so.1").touch()
+    env = {"PYTHONPATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}
+    job = run(0, sys.executable, "-c", "import hpcpar; print(hpcpar.init().device)", env=env)
+    assert job.stdout.split() == ["asked"] * driver + ["cpu"]
 
 
 def test_usage_errors_and_a_missing_gpu():

@@ -34,7 +34,7 @@ def init(
     local_rank = library.launcher_local_rank()
     gpu: Device | InputError | None = None
     if device in ("auto", "gpu") and (comm is not None or local_rank is not None):
-        gpu = find_gpu(local_rank if comm is None else None)  # a host code has chosen its GPU already
+        gpu = find_gpu(local_rank if comm is None else None, device == "gpu")  # a host code has chosen its GPU
     MPI = library.mpi()
     embedded = comm is not None
     if comm is None:
@@ -71,7 +71,7 @@ def _choose(comm: Intracomm, device: str, gpu: Device | InputError | None, threa
     local_rank, neighbors = node.Get_rank(), node.allgather(cores.allowed())
     node.Free()
     if device != "cpu":
-        gpu = gpu or find_gpu(local_rank)
+        gpu = gpu or find_gpu(local_rank, device == "gpu")
         without = comm.allreduce(comm.size if isinstance(gpu, Device) else comm.rank, op=min)
         if isinstance(gpu, Device) and without == comm.size:
             return gpu

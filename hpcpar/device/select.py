@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
+
 from hpcpar.device.base import Device
 from hpcpar.io.errors import InputError, missing_extra
 
 
-def find_gpu(local_rank: int | None) -> Device | InputError:
+def _has_driver() -> bool:
+    """Whether the library loads that CUDA's runtime needs. CuPy would take a second to say the same."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def find_gpu(local_rank: int | None, required: bool) -> Device | InputError:
     """The GPU for the n-th rank of a node, or with None the current one; or the reason that there is none."""
+    if not (required or _has_driver()):
+        return InputError("there is no CUDA driver")
     try:
         import cupy
 
