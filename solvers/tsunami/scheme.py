@@ -75,16 +75,18 @@ def slopes(before: State, here: State, after: State, dry: float) -> State:
 
 
 def drag(h: float, friction: float, physics: Physics) -> Any:
-    """Manning's g n^2 / h^(4/3), to six digits, given g n^2.
+    """Manning's g n^2 / h^(4/3), to nine digits in float64, given g n^2.
 
-    The library's powers do not vectorize, so h^(-1/3) is guessed from the bits of h, and refined twice.
+    The library's powers do not vectorize, so h^(-1/3) is guessed from the bits of h, and refined twice. The
+    second time is in the case's own precision, lest float32's rounding, which differs between devices, should show.
     """
     x = np.float32(max(h, physics.dry))
     root = np.int32(_GUESS - np.float32(np.float32(x).view(np.int32)) * _THIRD).view(np.float32)
     error = _ONE - (x * root) * (root * root)
-    root += (root * error) * (_THIRD + error * _TWO_NINTHS)
-    root += (root * _THIRD) * (_ONE - (x * root) * (root * root))
-    return friction * float((root * root) * (root * root))
+    near = 1.0 * float(root + (root * error) * (_THIRD + error * _TWO_NINTHS))  # Numba's float does not widen
+    power = near * near * near
+    rest = 1.0 - max(h, physics.dry) * power
+    return (friction * near) * power * (1.0 + rest * (4 / 3 + 14 / 9 * rest))
 
 
 def state(j: int, i: int, depth: Array, velocity: Array, bed: Array) -> State:
