@@ -18,7 +18,10 @@ from hpcpar.io.text import Lines, is_number, lines_of, open_text
 
 MOST_VERTICES, MOST_ISOLATED, MOST_BYTES = 1 << 25, 1 << 20, 1 << 31
 _LARGEST = 1e30
-_HEADINGS = {"first vertex": ("source", "from"), "second vertex": ("target", "to"), "weight": ("weight", "w")}
+_ENDS = {"first vertex": ("source", "from"), "second vertex": ("target", "to")}
+_HEADINGS = _ENDS | {"weight": ("weight", "weights", "w", "value")}
+_LABELS = "", "id", "index", "unnamed: 0", "label", "type", "timeset"
+"""Columns that pandas, R and Gephi add."""
 
 
 def read(path: Path) -> Any:
@@ -33,8 +36,12 @@ def read(path: Path) -> Any:
         count = len(head) + sum(1 for _ in rows)
     first, width = [float(cell) for cell in itertools.takewhile(is_number, head[0])], len(head[-1])
     where = f"{path}, line {found.first_line}"
-    named = {} if symmetry else _named(found.names)
-    headed = bool(symmetry) or (not named and len(first) == 2 and (width == 3 or len(head[0]) > 2))
+    named = {} if symmetry else _named(found)
+    if head[0][2:] == ["{}"]:  # networkx's, for an edge with no attributes
+        named = {key: n for n, key in enumerate(_ENDS)}
+    headed = bool(symmetry) or (not named and len(first) == 2 and (width == 3 or len(head[0]) > 2 or count == 1))
+    if not headed:
+        _refuse_damaged_start(found)
     if headed and first[-1] != count - 1:
         raise InputError(f"{where}: it announces {first[-1]:.0f} edges, and {count - 1} follow")
     if symmetry and (len(first) != 3 or first[0] != first[1]):
@@ -47,7 +54,12 @@ def read(path: Path) -> Any:
         columns = Columns(path, width + remarks, places, found.separator).read(rows, range(headed, count), count)
     ends = np.array([columns["first vertex"], columns["second vertex"]])
     weights = columns.get("weight", np.ones(count - headed))
-    if not headed and width == 2 and first[1] == count - 1 and ((ends >= 1) & (ends <= first[0]))[:, 1:].all():
+    if (
+        not (headed or named)
+        and width == 2
+        and first[1] == count - 1
+        and ((ends >= 1) & (ends <= first[0]))[:, 1:].all()
+    ):
         headed, ends, weights = True, ends[:, 1:], weights[1:]  # Gset without weights
 
     base, last = int(headed or not (ends == 0).any()), min(2 * len(weights) + MOST_ISOLATED, MOST_VERTICES)
@@ -67,23 +79,40 @@ def read(path: Path) -> Any:
     return matrix if symmetry == "general" and not (matrix != matrix.T).nnz else (matrix + matrix.T).tocsr()
 
 
-def _named(names: list[str]) -> dict[str, int]:
-    """The columns of an edge list whose headings name the weight. Its vertices are named too, or else come first."""
+def _named(found: table.Table) -> dict[str, int]:
+    """The columns of an edge list, if any of its headings is known. Vertices that are not named come first."""
+    names = found.names
     places = {key: n for key, known in _HEADINGS.items() for n, name in enumerate(names) if name in known}
-    others = [n for n, name in enumerate(names) if name and n not in places.values()]
-    places |= dict(zip([key for key in _HEADINGS if key not in places and key != "weight"], others, strict=False))
-    return places if len(places) == len(_HEADINGS) else {}
+    others = [n for n, name in enumerate(names) if name not in _LABELS and n not in places.values()]
+    if not any(names) or len(others) == len(names):
+        return {}
+    if not places and len(others) == 3:
+        return dict(zip(_HEADINGS, others, strict=True))
+    places |= {key: others.pop(0) for key in _ENDS if key not in places and others}
+    if others and "weight" not in places:
+        raise InputError(f"{found.path}: is the column {names[others[0]]!r} the weight? Head it so, or remove it")
+    return places if set(_ENDS) <= set(places) else {}
+
+
+def _refuse_damaged_start(found: table.Table) -> None:
+    """Nothing counts an edge list's rows, so a first one with a slip in it would pass for a title."""
+    with open_text(found.path) as file:
+        above = list(filled(itertools.islice(lines_of(file), found.first_line - 1)))
+    for number, text in above[-1:]:
+        cells = table.cells_of(text, found.separator)
+        if len(cells) == 3 and sum(map(is_number, cells)) == 2 and not text.startswith("%"):
+            raise InputError(f"{found.path}, line {number}: {text.strip()!r:.60} is no edge; begin a title with #")
 
 
 def _market_symmetry(path: Path) -> str | None:
     """What a Matrix Market file's first line says; None for any other file."""
     with open_text(path, MOST_BYTES) as file:
-        match next(lines_of(file), (0, ""))[1].lower().split():
-            case ["%%matrixmarket", _, "coordinate", "real" | "integer" | "pattern", "general" | "symmetric" as kind]:
+        match next((text for _, text in lines_of(file) if text.strip()), "").lower().lstrip("%").split():
+            case ["matrixmarket", _, "coordinate", "real" | "integer" | "pattern", "general" | "symmetric" as kind]:
                 return kind
-            case ["%%matrixmarket", *rest]:
+            case ["matrixmarket", *rest]:
                 what = f"{' '.join(rest):.60}"
-                raise InputError(f"{path}, line 1: a graph is a real coordinate matrix, general or symmetric: {what}")
+                raise InputError(f"{path}: a graph is a real coordinate matrix, general or symmetric: {what}")
     return None
 
 

@@ -81,7 +81,9 @@ def test_a_search_by_the_clock_and_a_graph_without_edges(world):
         "# a comment\n0 1 1\n1 2 3\n0 3 -2.5\n",
         "\ufeffMy graph\nSource;Target;Weight\n1;2;1\n2;3;3\n;;\n1;4;-2,5\n",
         "%%MatrixMarket matrix coordinate real symmetric\n% 1 2\n4 4 3\n2 1 1\n3 2 3\n4 1 -2.5\n",
-        "%%MatrixMarket matrix coordinate real general\n4 4 6\n2 1 1\n3 2 3\n4 1 -2.5\n1 2 1\n2 3 3\n1 4 -2.5\n",
+        ",u,v,J\n0,1,2,1\n1,2,3,3\n2,1,4,-2.5\n",
+        "value,source,target\n1,1,2\n3,2,3\n-2.5,1,4\n",
+        "\n%%MatrixMarket matrix coordinate real general\n4 4 6\n2 1 1\n3 2 3\n4 1 -2.5\n1 2 1\n2 3 3\n1 4 -2.5\n",
     ],
 )
 def test_formats(tmp_path, text):
@@ -95,7 +97,13 @@ def test_formats(tmp_path, text):
         ("9 2\n1 2\n2 3\n", 9, 2),
         ("1 2\n2 3\n3 1\n", 3, 3),
         ("5 0\n", 5, 0),
-        ("%%MatrixMarket matrix coordinate pattern symmetric\n7 7 1\n2 1\n", 7, 1),
+        ("from to\n9 2\n1 2\n2 3\n", 9, 3),
+        (",source,target\n0,1,2\n1,2,3\n2,3,4\n3,4,1\n", 4, 4),
+        ('"","from","to"\n"1",1,2\n"2",2,3\n', 3, 2),
+        ("id,a,b\n1,1,2\n2,2,3\n", 3, 2),
+        ("source,target,type\n1,2,Undirected\n2,3,Undirected\n", 3, 2),
+        ("0 1 {}\n1 2 {}\n", 3, 2),
+        ("%MatrixMarket matrix coordinate pattern symmetric\n7 7 1\n2 1\n", 7, 1),
     ],
 )
 def test_without_weights(tmp_path, text, shape, edges):
@@ -117,6 +125,9 @@ def test_without_weights(tmp_path, text, shape, edges):
         ("%%MatrixMarket matrix array real general\n2 2\n1\n", "real coordinate"),
         ("%%MatrixMarket matrix coordinate real general\n2 3 1\n1 2 1\n", "square"),
         ("", "lists no edges"),
+        ("800 4694\n", "announces 4694 edges, and 0 follow"),
+        ("l 2 1\n2 3 1\n", "line 1: 'l 2 1' is no edge"),
+        ("source,target,year\n1,2,2001\n", "is the column 'year' the weight"),
     ],
 )
 def test_damaged_files(tmp_path, text, message):
