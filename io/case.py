@@ -80,6 +80,15 @@ def validate(path: Path, tables: Any, model: type[S]) -> S:
         raise InputError(f"{path}: {'; '.join(map(_explain, error.errors()[:5]))}") from error
 
 
+def files_of(value: Any) -> list[Path]:
+    """The files that a case names."""
+    if isinstance(value, pydantic.BaseModel):
+        value = list(vars(value).values())
+    if isinstance(value, list | tuple):
+        return [path for item in value for path in files_of(item)]
+    return [value] if isinstance(value, Path) else []
+
+
 def identity(comm: Intracomm, case: Section, exclude: Any) -> Any:
     """The case as JSON data for `hp.Run`, without the keys in `exclude`. Collective.
 

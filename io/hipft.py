@@ -38,7 +38,7 @@ def nodes_of(path: Path) -> Nodes:
     with hdf5.open_for_reading(path) as file:
         refuse_larger(path, MOST_BYTES)
         for name in ("Data", "dim1", "dim2"):
-            if not isinstance(file.get(name), h5py.Dataset) or file[name].dtype.kind not in "fiu":
+            if not isinstance(found := file.get(name), h5py.Dataset) or not found.size or found.dtype.kind not in "fiu":
                 raise InputError(f"{path} is no HipFT map: it lacks the numbers {name}, and holds {', '.join(file)}")
         shape = file["Data"].shape
         if (
@@ -74,6 +74,7 @@ def write(comm: Intracomm, path: Path, nodes: Nodes, first: int, values: NDArray
             file.create_dataset(name, data=scale).make_scale(name)
             dimension.attach_scale(file[name])
             dimension.label = name
+        file["Data"].attrs["units"] = "gauss"
         file.attrs.update(attributes)
 
     block = hdf5.Block((len(nodes.theta), len(nodes.phi)), (first, 0), np.hstack([values, values[:, :1]]))

@@ -31,6 +31,11 @@ class Distribution(Section):
             raise ValueError("give one of uniform, normal, lognormal and choice")
         return self
 
+    @property
+    def typical(self) -> list[Any]:
+        """Its choices, or its median."""
+        return self.choice or [sum(self.uniform) / 2 if self.uniform else (self.normal or self.lognormal or (0,))[0]]
+
     def draw(self, rng: np.random.Generator) -> Any:
         """One value."""
         if self.uniform:
@@ -62,6 +67,18 @@ class Variations(Section):
     ranks: PositiveInt = 1
     variable: str | None = None
     levels: Annotated[tuple[float, ...], Field(max_length=100)] = ()
+
+    @pydantic.model_validator(mode="after")
+    def _apart(self) -> Self:
+        if both := self.sweep.keys() & self.sample.keys():
+            raise ValueError(f"{min(both)} is both swept and sampled")
+        return self
+
+    def probes(self) -> list[dict[str, Any]]:
+        """Typical changes, and then those again with each other listed value in turn."""
+        listed = self.sweep | {key: distribution.typical for key, distribution in self.sample.items()}
+        first = {key: listed[key][0] for key in sorted(listed)}
+        return [first, *(first | {key: value} for key in first for value in listed[key][1:])]
 
     @property
     def count(self) -> int:

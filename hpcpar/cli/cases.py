@@ -43,22 +43,31 @@ class _Table(case_file.Section):
     ensemble: Variations
 
 
+class _Inputs(case_file.Section):
+    first: Any
+    other_files: list[Path]
+
+
 def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: Unpack[RunOptions]) -> dict[str, Any]:
     """Returns the summary. Collective."""
     with together(world.comm, f"read {path}"):
         tables = case_file.load(path)
         table = {key: tables.pop(key) for key in list(tables) if key.lower() == "ensemble"}
         plan = case_file.validate(path, table, _Table).ensemble if table else Variations()
-
-        def changes_of(number: int) -> dict[str, Any]:
-            changes = plan.changes(number, rng := generator(plan.seed, number))
-            if table and "seed" in solver.model.model_fields:
-                changes.setdefault("seed", int(rng.integers(2**31)))
-            return changes
-
-        first = case_file.validate(path, changed(tables, changes_of(0)), solver.model)
+        first, *others = (case_file.validate(path, changed(tables, probe), solver.model) for probe in plan.probes())
+        inputs = dict.fromkeys(case_file.files_of([first, *others]))
+        for file in inputs:
+            if file.resolve().is_relative_to((out / ("members" if table else solver.file)).resolve()):
+                raise hp.InputError(f"the result would replace the input, {file}; choose another folder for it")
     if not table:
         return solver.solve(world, path, first, {}, out, **options)
+    seed = plan.seed if "seed" in plan.model_fields_set else getattr(first, "seed", 0)
+
+    def changes_of(number: int) -> dict[str, Any]:
+        changes = plan.changes(number, rng := generator(seed, number))
+        if "seed" in solver.model.model_fields:
+            changes.setdefault("seed", int(rng.integers(2**31)))
+        return changes
 
     def work(member: Member) -> dict[str, Any]:
         token = hidden.set(True)
@@ -70,11 +79,14 @@ def run_case(world: hp.World, path: Path, out: Path, solver: Solver, **options: 
         member.world.print(f"member {member.number} of {plan.count} is done", file=sys.stderr)
         return {key: value for key, value in summary.items() if key not in _UNLISTED}
 
-    identity = {"first": case_file.identity(world.comm, first, None)}
+    other_files = list(inputs)[len(set(case_file.files_of(first))) :]
+    identity = case_file.identity(world.comm, _Inputs(first=first, other_files=other_files), None)
     identity |= plan.model_dump(mode="json", include={"sweep", "sample"})
     given: Any = {name: value for name, value in options.items() if name != "checkpoint_every"}
     begun = time.perf_counter()
-    outcomes = hp.ensemble(world, out, work, plan.count, ranks=plan.ranks, seed=plan.seed, case=identity, **given)
+    outcomes = hp.ensemble(
+        world, out, work, plan.count, ranks=plan.ranks, seed=seed, case=identity, files=[solver.file], **given
+    )
     seconds, files = time.perf_counter() - begun, [o.folder / solver.file for o in outcomes if o.error is None]
     earlier_summary(world, out, (), trust=False)
     with together(world.comm, f"write into {out}"):

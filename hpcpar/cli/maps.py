@@ -10,6 +10,7 @@ from hpcpar.cli import figures
 from hpcpar.io.hdf5 import open_for_reading
 
 _PIXELS, _MOST_LEVELS = 800, 4
+_SOLAR = {"dim1": "longitude (rad)", "dim2": "colatitude (rad)"}
 
 
 def draw(path: Path, statistics: Path) -> None:
@@ -23,6 +24,7 @@ def draw(path: Path, statistics: Path) -> None:
         for n, level in enumerate(file["level"][:_MOST_LEVELS] if "level" in file else ()):
             chance = file["exceedance"][n, ::stride, ::stride]
             panels[f"chance of exceeding {level:g}"] = np.where(np.isnan(panels["mean"]), np.nan, chance)
+        units = file["mean"].attrs.get("units", b"").decode()
         title = f"{file.attrs['variable'].decode()} over {file.attrs['members'][0]} members"
     rows, height = -(-len(panels) // 2), np.clip(len(y) / len(x), 0.3, 1.2)
     with figures.figure(path, (12, 0.5 + rows * (4.6 * height + 0.8))) as figure:
@@ -31,6 +33,7 @@ def draw(path: Path, statistics: Path) -> None:
             axes = figure.add_subplot(rows, 2, n + 1, facecolor="0.85")
             known = values[np.isfinite(values)]
             low, high = (0, 1) if n > 1 or not known.size else np.quantile(known, (0.005, 0.995))
-            figure.colorbar(axes.pcolormesh(x, y, values, vmin=low, vmax=high, cmap="magma_r" if n > 1 else "viridis"))
-            axes.set(title=name, xlabel=x_name, ylabel=y_name)
-            axes.yaxis.set_inverted(y_name == "dim2")  # a colatitude
+            mesh = axes.pcolormesh(x, y, values, vmin=low, vmax=high, cmap="magma_r" if n > 1 else "viridis")
+            figure.colorbar(mesh, label="" if n > 1 else units)
+            axes.set(title=name, xlabel=_SOLAR.get(x_name, x_name), ylabel=_SOLAR.get(y_name, y_name))
+            axes.yaxis.set_inverted(y_name in _SOLAR)

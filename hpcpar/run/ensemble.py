@@ -8,7 +8,7 @@ import re
 import shutil
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from hpcpar.io.durations import Duration
 from hpcpar.io.errors import InputError, RunError
 from hpcpar.io.together import replacing, together
 from hpcpar.run import signals, values, vote
+from hpcpar.run.checkpoint import AFRESH
 from hpcpar.run.folder import say
 from hpcpar.run.run import Run, Stopped
 
@@ -60,13 +61,15 @@ def ensemble(
     ranks: int = 1,
     seed: int = 0,
     case: Any = None,
+    files: Sequence[str] = (),
     overwrite: bool = False,
     max_wall: Duration | None = None,
 ) -> list[Outcome]:
     """Call `work(member)` for `count` members, each on a group of `ranks`, or more if they do not divide. Collective.
 
-    `work` returns JSON data, which is kept: the same call again runs only the members that have none. An exception on
-    all of a member's ranks is recorded, and the rest go on. A stop raises `Stopped`. The other options are `Run`'s.
+    `work` returns JSON data, which is kept: the same call again runs only the members that have none, or whose folder
+    lacks one of the `files`. An exception on all of a member's ranks is recorded, and the rest go on. A stop raises
+    `Stopped`. The other options are `Run`'s.
     """
     world._agree("ensemble", {"count": count, "ranks": ranks, "seed": seed})
     if not (0 <= count <= MOST_MEMBERS and ranks >= 1 and seed >= 0):
@@ -78,7 +81,7 @@ def ensemble(
     with contextlib.closing(
         Run(world, directory, state={}, case=identity, overwrite=overwrite, max_wall=max_wall)
     ) as run:
-        done = _finished(world, members, count, afresh=not run.restored)
+        done = _finished(world, members, count, files, known=run.restored, overwrite=overwrite)
         run.checkpoint()
         waiting, mine, stopped = [n for n in range(count) if n not in done], {}, False
         with _tickets(world, group) as take:
@@ -101,15 +104,19 @@ def ensemble(
     return [done[index] for index in range(count)]
 
 
-def _finished(world: World, members: Path, count: int, *, afresh: bool) -> dict[int, Outcome]:
+def _finished(
+    world: World, members: Path, count: int, files: Sequence[str], *, known: bool, overwrite: bool
+) -> dict[int, Outcome]:
     done = {}
     with together(world.comm, f"use {members}"):
         for folder in members.glob("*") if world.rank == 0 else ():
             if not re.fullmatch("[0-9]{6}", folder.name):
                 continue
-            if afresh:
+            if not (known or overwrite):
+                raise InputError(f"{members} holds members, and no checkpoint says of which case; {AFRESH}")
+            if not known:
                 shutil.rmtree(folder)
-            elif int(folder.name) < count:
+            elif int(folder.name) < count and all((folder / file).exists() for file in files):
                 with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
                     kept = json.loads((folder / "member.json").read_bytes())
                     done[int(folder.name)] = Outcome(folder, kept["result"], None, kept["seconds"])

@@ -41,6 +41,7 @@ class Case(Section):
     emergence: Emergence | None = None
     seed: NonNegativeInt = 0
     history_interval: PositiveFloat = 6.0
+    max_step: Annotated[float, Field(ge=1e-4)] | None = None
 
     @pydantic.model_validator(mode="after")
     def _bounded(self) -> Self:

@@ -23,6 +23,8 @@ from hpcpar.solvers.flux.surface import Surface, standard_flows
 
 TimedFlows = Callable[[Any, Any, float], tuple[Any, Any]]
 _FILES = "map.h5", "history.csv", "overview.png"
+_SOURCE_STEP = 1.0
+"""Hours between looks at a source in Python, by default."""
 
 
 def evolve(
@@ -45,7 +47,7 @@ def evolve(
 
 def _after(hours: float, interval: float) -> float:
     """The first multiple of the interval that is later."""
-    return (math.floor(hours / interval + 1e-9) + 1) * interval
+    return (math.floor(hours / interval * (1 + 1e-12)) + 1) * interval
 
 
 class Sun:
@@ -58,7 +60,8 @@ class Sun:
             surface.set_flow_maps(surface.read(case.flow_maps.theta), surface.read(case.flow_maps.phi))
         elif case.flows:
             surface.set_flows(standard_flows)
-        self._sources.assimilate(0.0)
+        self._longest = case.max_step or (_SOURCE_STEP if source else math.inf)
+        self._sources.assimilate(-math.inf, 0.0)
         self.hours, self.rows = 0.0, [history.measure(surface, 0.0)]
 
     def _take_flows(self, hours: float) -> None:
@@ -70,10 +73,12 @@ class Sun:
         case, surface, start = self._case, self.surface, self.hours
         noting = min(_after(start, case.history_interval), case.hours)
         events = [noting, *(seen.hours for seen in case.assimilate if seen.hours > start)]
-        event = min(*events, _after(start, case.emergence.lifetime) if case.emergence else math.inf)
+        events += [case.hours, _after(start, case.emergence.lifetime) if case.emergence else math.inf]
+        same = min(min(events) * (1 + 1e-11), case.hours)  # events that differ by rounding are one
+        event = max(hours for hours in events if hours <= same)
         self._take_flows(start)
         while True:  # flows that change are taken at the middle of the step, where they may ask for a shorter one
-            steps = max(math.ceil((event - start) / surface.longest_step), 1)
+            steps = max(math.ceil((event - start) / min(surface.longest_step, self._longest)), 1)
             stop = event if steps == 1 else start + (event - start) / steps
             self._take_flows(middle := (start + stop) / 2)
             if stop - start < 2 * surface.longest_step:
@@ -87,9 +92,9 @@ class Sun:
         if moving and case.diffusivity:
             surface.advect(stop - middle, case.attenuation)
         self._sources.add(middle, stop)
-        self._sources.assimilate(stop)
+        self._sources.assimilate(start, stop)
         self.hours = stop
-        if stop == noting:
+        if stop >= noting:
             self.rows.append(history.measure(surface, stop))
             if not np.isfinite(self.rows[-1]).all():
                 raise hp.RunError(f"the field is not finite at {stop:g} h; check the sources")
@@ -115,9 +120,6 @@ def _solve(
     folder: Path,
     **options: Unpack[cli.RunOptions],
 ) -> dict[str, Any]:
-    with together(world.comm, f"use {folder}"):
-        if case.map.resolve() == (folder / "map.h5").resolve():
-            raise hp.InputError(f"the result would replace the input, {case.map}; choose another folder for it")
     sun, identity = Sun(world, case, flows, source), case_file.identity(world.comm, case, {"hours"})
     identity |= {f"{name} in Python": True for name, given in (("flows", flows), ("source", source)) if given}
     with cli.Attempt(world, folder, {"sun": sun}, identity, **options) as attempt:

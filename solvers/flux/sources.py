@@ -56,9 +56,9 @@ class Sources:
         share = 1.0 if observation.weight is None else observation.weight
         return xp.nan_to_num(seen), xp.where(xp.isnan(seen), 0, share * weights)
 
-    def assimilate(self, hours: float) -> None:
-        """Blend in the maps of this time."""
+    def assimilate(self, start: float, stop: float) -> None:
+        """Blend in the maps of a step's end."""
         for observation in self._case.assimilate:
-            if observation.hours == hours:
+            if start < observation.hours <= stop:
                 seen, weights = self._read(observation)
                 self._surface.set(weights * seen + (1 - weights) * self._surface.b.owned)

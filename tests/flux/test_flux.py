@@ -73,6 +73,23 @@ def test_sources_and_observations(world, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("interval", "other"), [(2.1, 0.7), (0.1, 0.3), (0.7, 2.1)])
+def test_events_that_differ_by_rounding(world, tmp_path, interval, other):
+    keys = f"flows = false\nhistory_interval = {interval}\nemergence = {{flux_per_hour = 0, lifetime = {other}}}\n"
+    keys += 'assimilate = [{hours = 2.1, map = "one.h5"}]'
+    write_map(tmp_path / "one.h5", SHAPE, lambda t, p: 1)
+    evolve(write_case(tmp_path, SHAPE, lambda t, p: 0, 8.4, keys), tmp_path, world)
+    np.testing.assert_allclose((rows := history(tmp_path))["hours"], np.arange(0, 8.45, interval), atol=1e-9)
+    np.testing.assert_allclose(rows["north_field"], rows["hours"] > 2.09)
+
+
+@pytest.mark.parametrize(("keys", "length"), [("history_interval = 8", 1), ("max_step = 0.25", 0.25)])
+def test_a_brief_source(world, tmp_path, keys, length):
+    case = write_case(tmp_path, SHAPE, lambda t, p: 0, 24, f"flows = false\n{keys}")
+    evolve(case, tmp_path, world, source=lambda theta, phi, hours: 1.0 * (10 < hours < 10 + length))
+    np.testing.assert_allclose(result(tmp_path), length)
+
+
 def test_emergence(world, tmp_path):
     keys = "flows = false\nemergence = {flux_per_hour = 1e21, lifetime = 2}"
     found = evolve(write_case(tmp_path, (90, 180), lambda t, p: 0, 8, keys), tmp_path, world)
@@ -97,6 +114,7 @@ def test_the_same_bits_on_1_to_5_ranks_and_after_resuming(world, tmp_path):
     [
         ("Data", lambda a: a.T, r"Data is \(32, 21\)"),
         ("Data", lambda a: np.where(np.arange(32) == 4, np.nan, a), r"Data\[0, 4\] is nan"),
+        ("dim1", lambda a: h5py.Empty("f8"), "lacks the numbers dim1"),
         ("dim2", np.degrees, "colatitude, must run evenly"),
         ("dim1", lambda a: a * 31 / 32, "phi, must run evenly"),
     ],

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import h5py
 import numpy as np
@@ -11,7 +12,7 @@ from hpcpar.io.variations import changed
 from hpcpar.solvers.flux import evolve
 from hpcpar.solvers.tsunami.demo import write_case as write_demo
 from launching import HPCPAR, LIBRARIES, ROOT, run, script
-from suns import result, write_case
+from suns import result, write_case, write_map
 
 MEMBERS = """
 import json, pathlib, signal
@@ -105,21 +106,64 @@ def test_a_case_file_with_a_member_that_fails(world, tmp_path):
         [ensemble]
         samples = 2
         levels = [0, 100]
-        sweep.diffusivity = [100, 3000, -1]
+        sweep.map = ["start.h5", "other.h5", "case.h5"]
         sample.emergence.lifetime = { uniform = [2, 3] }
     """
     case, one, three = write_case(tmp_path, (9, 12), hours=6, keys=keys), tmp_path / "one", tmp_path / "three"
+    write_map(tmp_path / "other.h5", (9, 12), lambda theta, phi: 200 * np.cos(theta))
+    (tmp_path / "case.h5").write_text("no map")
     assert evolve(case, one, world)["failed"] == [2, 5]
     case.write_text(case.read_text() + "ranks = 3")
     assert "2 of 6 members failed" in run(3, HPCPAR, "flux", case, "--device", "cpu", "--out", three, status=1).stderr
     assert (rows := table(one)) == table(three)
-    assert [row["diffusivity"] for row in rows] == ["100", "3000", "-1"] * 2 and "diffusivity" in rows[2]["error"]
+    assert [row["map"] for row in rows] == ["start.h5", "other.h5", "case.h5"] * 2 and "case.h5" in rows[2]["error"]
     assert len({row["seed"] for row in rows}) == 6 and all(2 < float(row["emergence.lifetime"]) < 3 for row in rows)
     maps = np.array([result(one / f"members/00000{n}") for n in (0, 1, 3, 4)])
     with xarray.open_dataset(one / "ensemble.nc") as found, xarray.open_dataset(three / "ensemble.nc") as other:
         assert found.identical(other) and found["mean"].dims == ("dim2", "dim1")
         np.testing.assert_allclose([found["mean"], found["spread"]], [maps.mean(0), maps.std(0, ddof=1)], atol=1e-10)
         np.testing.assert_equal(found["exceedance"].sel(level=100).values, (maps > 100).mean(0))
+
+
+def test_a_finished_ensemble_whose_files_change(world, tmp_path):
+    case, out = write_case(tmp_path, (9, 12), hours=1, keys='ensemble.sweep.map = ["start.h5", "b.h5"]'), tmp_path / "o"
+    write_map(tmp_path / "b.h5", (9, 12), lambda theta, phi: 1)
+    evolve(case, out, world)
+    before = result(second := out / "members/000001")
+    (second / "map.h5").unlink()
+    assert evolve(case, out, world)["failed"] == []
+    write_map(tmp_path / "b.h5", (9, 12), lambda theta, phi: 2)
+    with pytest.raises(hp.InputError, match="another case"):
+        evolve(case, out, world)
+    shutil.rmtree(out / "checkpoints")
+    for _ in range(2):
+        with pytest.raises(hp.InputError, match="no checkpoint says of which case"):
+            evolve(case, out, world)
+    np.testing.assert_equal(result(second), before)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("ensemble.sweep.diffusivity = [10, -5]", "diffusivity .* -5"),
+        ('ensemble.sample.map = { choice = ["start.h5", "typo.h5"] }', "cannot read .*typo.h5"),
+        ("ensemble = { sweep.hours = [1], sample.hours.uniform = [1, 2] }", "both swept and sampled"),
+        ('ensemble.sweep.map = ["start.h5", "out/members/000001/map.h5"]', "replace the input"),
+        ('assimilate = [{ hours = 1, map = "out/map.h5" }]', "replace the input"),
+    ],
+)
+def test_refused_before_anything_runs(world, tmp_path, keys, message):
+    with pytest.raises(hp.InputError, match=message):
+        evolve(write_case(tmp_path, (9, 12), hours=1, keys=keys), tmp_path / "out", world, overwrite=True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_cases_seed_and_a_first_draw_out_of_range(world, tmp_path):
+    keys = "seed = 1\nensemble = { samples = 3, sample.diffusivity.normal = [100, 200] }"
+    draws = [np.random.default_rng(seed).normal(100, 200) for seed in np.random.SeedSequence(1).spawn(3)]
+    failed = evolve(write_case(tmp_path, (9, 12), hours=1, keys=keys), tmp_path / "out", world)["failed"]
+    assert failed == [n for n, draw in enumerate(draws) if draw < 0] and failed[0] == 0
+    assert [float(row["diffusivity"]) for row in table(tmp_path / "out")] == draws
 
 
 def test_the_hazard_example(tmp_path):
