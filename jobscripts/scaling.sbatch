@@ -1,6 +1,6 @@
 #!/bin/bash
 # Measure weak and strong scaling on 1, 2, 4, ... of these nodes, and plot them into ./scaling.
-# Submit from this folder with: sbatch --nodes=16 scaling.sbatch
+# Activate hpcpar's environment, and submit from this folder with: sbatch --nodes=16 scaling.sbatch
 #SBATCH --nodes=8
 #SBATCH --ntasks-per-node=64
 #SBATCH --exclusive

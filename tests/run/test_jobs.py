@@ -64,6 +64,7 @@ class Job:
         self.log = folder / "log"
         self.log.touch()
         env = launcher(0, library)[1] | {"SLURM_MPI_TYPE": PLUGIN[library]}
+        env["PATH"] = f"{HPCPAR.parent}:{os.environ['PATH']}"  # as if it were activated
         self.id = run(0, "sbatch", "--parsable", f"--output={self.log}", *words, env=env, cwd=folder).stdout.strip()
 
     def has(self, *facts):
