@@ -16,6 +16,7 @@ from hpcpar.core.errors import InputError, RunError
 if TYPE_CHECKING:
     from hpcpar.comm.exchange import Exchange
     from hpcpar.comm.ring import ring
+    from hpcpar.comm.scan import scan
     from hpcpar.comm.start import init
     from hpcpar.comm.transport import Pending
     from hpcpar.comm.tree import tree_reduce
@@ -74,6 +75,7 @@ __all__ = [
     "ring",
     "save",
     "save_statistics",
+    "scan",
     "select",
     "tree_reduce",
 ]
@@ -108,6 +110,7 @@ _MODULES = {
     "ring": "comm.ring",
     "save": "grid.storage",
     "save_statistics": "run.statistics",
+    "scan": "comm.scan",
     "tree_reduce": "comm.tree",
 }
 

@@ -156,14 +156,15 @@ NAMES = {
         "MOST": "device.attention.tiles:MAX_DOCUMENT",
     },
     "pipeline.actions": {"homes_of": "pipeline.actions:stage_ranks"},
-    "solvers.llm.generation": {"Reader": "solvers.llm.generation:Decoder"},
+    "io.pretrained": {"write": "io.models.saving:write"},
+    "solvers.llm.generation": {"Reader": "solvers.llm.decoder:Decoder"},
     "solvers.llm.kernels": {
         "add_rows": "solvers.llm.kernels:embedding_backward",
         "gate": "solvers.llm.kernels:swiglu",
         "gate_backward": "solvers.llm.kernels:swiglu_backward",
         "rotate": "solvers.llm.kernels:rope",
     },
-    "solvers.llm.layers": {"Back": "solvers.llm.layers:Backward", "Pass": "solvers.llm.layers:ForwardPass"},
+    "solvers.llm.layers": {"Back": "solvers.llm.linear:Backward", "Pass": "solvers.llm.layers:ForwardPass"},
     "torch.splitting": {"Flow": "torch.splitting:GradientRoots"},
     #
     # Bundle adjustment

@@ -31,7 +31,7 @@ def write_logits(folder):
     import hpcpar as hp
     from hpcpar.io.models import pretrained
     from hpcpar.solvers.llm.config import Config
-    from hpcpar.solvers.llm.generation import Decoder
+    from hpcpar.solvers.llm.decoder import Decoder
 
     world = hp.init()
     ids, prompt = json.loads(Path(folder, "ids").read_text())

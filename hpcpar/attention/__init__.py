@@ -2,7 +2,7 @@
 
 Arrays are NumPy's or CuPy's, of shape (batch, heads, tokens, dim), and hold this rank's tokens only. Keys and values
 may have fewer heads (GQA or MQA): query head h uses key head `h // group`. Types are float32 and float64, and on a GPU
-also float16 and bfloat16. All functions take these options:
+also float16 and bfloat16. All but linear attention take these options:
 
 - `positions`: each token's place in the whole sequence, as from `shard_positions`.
 - `causal`: a query attends to no key at a later position.
@@ -17,7 +17,8 @@ masked query has an output of 0 and an lse of -inf.
 """
 
 from hpcpar.attention.cache import ShardedCache
-from hpcpar.attention.layout import shard_positions
+from hpcpar.attention.layout import head_shares, shard_positions
+from hpcpar.attention.linear import linear_attention, linear_attention_backward
 from hpcpar.attention.local import local_attention, local_attention_backward, merge
 from hpcpar.attention.ring import ring_attention, ring_attention_backward
 from hpcpar.attention.tree import tree_attention
@@ -25,6 +26,9 @@ from hpcpar.attention.ulysses import ulysses_attention, ulysses_attention_backwa
 
 __all__ = [
     "ShardedCache",
+    "head_shares",
+    "linear_attention",
+    "linear_attention_backward",
     "local_attention",
     "local_attention_backward",
     "merge",

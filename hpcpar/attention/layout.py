@@ -58,7 +58,10 @@ def _share(total: int, part: int, parts: int) -> Span:
 
 
 def head_shares(size: int, heads: int, key_heads: int) -> list[tuple[Span, Span]]:
-    """Each rank's query heads and key heads. With more ranks than key heads, several share one, and split its group."""
+    """For each of `size` ranks, its (start, stop) of the query `heads` and of the `key_heads`. Not collective.
+
+    They need not divide evenly. With more ranks than key heads, several share one, and split its group.
+    """
     group = heads // key_heads
     if size <= key_heads:
         spans = [_share(key_heads, rank, size) for rank in range(size)]

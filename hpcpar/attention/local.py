@@ -71,6 +71,8 @@ def merge(*partials: Sequence[Array]) -> Partial:
 
 def attend(world: World, problem: Problem) -> Partial:
     """One rank's queries over its own keys."""
+    if problem.queries[1].size and (partial := kernels(world._backend).decode(*problem)):
+        return partial
     softmax = OnlineSoftmax(world, problem.scoring, problem.queries, problem.keys)
     softmax.update(problem.keys)
     return softmax.result()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Side = tuple[Array, ...]
 """The queries or the keys: positions and documents as (1 + batch, tokens), then arrays with tokens along axis 2."""
+_ON_ANY_DEVICE = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Options(TypedDict, total=False):
@@ -49,6 +50,8 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 def check_array(world: World, name: str, array: Any, axes: int = 4) -> None:
     """Refuse what is not one of the device's arrays of floats."""
+    if type(array) is world.xp.ndarray and array.ndim == axes and array.dtype in _ON_ANY_DEVICE:
+        return
     if isinstance(array, Refusal):
         raise InputError(array.reason)
     if not isinstance(array, world.xp.ndarray):
@@ -66,15 +69,16 @@ def check_keys(world: World, k: Any, v: Any) -> dict[str, Any]:
     """Refuse keys and values that do not belong together. Returns what all ranks must agree on."""
     check_array(world, "k", k)
     check_array(world, "v", v)
-    if k.shape[:3] != v.shape[:3] or k.dtype != v.dtype:
+    batch, heads, tokens, dim = k.shape
+    value_dim = v.shape[3]
+    if v.shape != (batch, heads, tokens, value_dim) or k.dtype != v.dtype:
         raise InputError(
             f"k and v must have one batch, heads, tokens and type, but are {k.shape} {k.dtype} and {v.shape} {v.dtype}"
         )
-    if 0 in (*k.shape[:2], k.shape[3], v.shape[3]):
+    if 0 in (batch, heads, dim, value_dim):
         raise InputError(f"only the number of tokens may be 0, but k is {k.shape} and v is {v.shape}")
-    check_dim(world.device, max(k.shape[3], v.shape[3]))
-    sizes = {"batch": len(k), "key heads": k.shape[1], "dim": k.shape[3], "value dim": v.shape[3]}
-    return {**sizes, "type": _name_of(k.dtype)}
+    check_dim(world.device, max(dim, value_dim))
+    return {"batch": batch, "key heads": heads, "dim": dim, "value dim": value_dim, "type": _name_of(k.dtype)}
 
 
 def check_arrays(world: World, q: Any, k: Any, v: Any) -> dict[str, Any]:
@@ -173,7 +177,9 @@ def make_problem(
             world, k, key_positions, documents if key_documents is None else key_documents, "key_"
         )
     given = {
-        f"use of {name}": options.get(name) is not None for name in ("documents", "key_positions", "key_documents")
+        "use of documents": documents is not None,
+        "use of key_documents": key_documents is not None,
+        "use of key_positions": options.get("key_positions") is not None,
     }
     return Problem(scoring, (token_info, q), (key_info, k, v)), settings | chosen | given
 

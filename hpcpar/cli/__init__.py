@@ -1,6 +1,6 @@
 """The command shell, and what it offers to a solver's command."""
 
-from hpcpar.cli.attempt import Attempt, RunOptions
+from hpcpar.cli.attempt import Attempt, RunOptions, earlier_case
 from hpcpar.cli.cases import Solver, run_case
 from hpcpar.cli.figures import figure
 from hpcpar.cli.options import Options, command
@@ -19,6 +19,7 @@ __all__ = [
     "command",
     "compiling",
     "conclude",
+    "earlier_case",
     "earlier_summary",
     "figure",
     "progress",

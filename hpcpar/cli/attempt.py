@@ -13,6 +13,7 @@ import hpcpar as hp
 from hpcpar.cli.summary import earlier_summary, refuse_other_results
 from hpcpar.core import clock
 from hpcpar.core.durations import Duration
+from hpcpar.run.folder import Folder
 from hpcpar.run.lock import holding
 
 
@@ -40,6 +41,15 @@ class _Stopwatch:
 
     def restore(self, saved: Any) -> None:
         self._earlier = saved["seconds"]
+
+
+def earlier_case(world: hp.World, out: Path) -> Any:
+    """The case of the run in the folder `out`, or None. Collective."""
+    case = None
+    with world.together(f"use {out}"):
+        if world.rank == 0 and out.is_dir():
+            case = Folder(out).case(default=None)
+    return world.broadcast(case)
 
 
 class Attempt:
@@ -104,11 +114,11 @@ class Attempt:
         if self._run and not (self._run.restored or self._overwrite):
             refuse_other_results(self._world, self._out, files, keys)
 
-    def steps(self, n: int | None = None, *, extend: bool = False) -> Iterator[int]:
-        """As `hp.Run.steps`, with its `n` and `extend`. It starts the clock."""
+    def steps(self, n: int | None = None, *, extend: bool = False, background: bool = True) -> Iterator[int]:
+        """As `hp.Run.steps`, with its `n`, `extend` and `background`. It starts the clock."""
         self._stopwatch.begun = clock.working_time()
         if self._run:
-            return self._run.steps(n, checkpoint_every=self._every, extend=extend)
+            return self._run.steps(n, checkpoint_every=self._every, extend=extend, background=background)
         return itertools.islice(itertools.count(), n)
 
     def seconds(self) -> float:
@@ -119,6 +129,10 @@ class Attempt:
         """Write a checkpoint now."""
         if self._run:
             self._run.checkpoint()
+
+    def reject(self, step: int) -> int | None:
+        """As `hp.Run.reject`, for the checkpoints from `step` on."""
+        return self._run.reject(step) if self._run else None
 
     def finish(self) -> None:
         """Write the last checkpoint."""

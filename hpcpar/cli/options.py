@@ -8,9 +8,10 @@ import enum
 import functools
 import inspect
 import signal
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, overload
 
 import typer
 
@@ -58,20 +59,37 @@ class Options:
         return hp.init(self.device.value, threads=self.threads, timeout=self.timeout)
 
 
-def command(function: Callable[..., None]) -> Callable[..., None]:
+Function = Callable[..., None]
+
+
+@overload
+def command(function: Function) -> Function: ...
+@overload
+def command(*, needs_folder: bool) -> Callable[[Function], Function]: ...
+def command(function: Function | None = None, *, needs_folder: bool = True) -> Any:
     """Give `function(options, ...)` the common options, beside the Typer parameters that follow its first.
 
-    The command holds its `--out` folder while it runs. Decorating is not collective.
+    The command holds its `--out` folder while it runs. Without `needs_folder`, that option may be left out, and the
+    folder is then a temporary one. Decorating is not collective.
     """
+    if function is None:
+        return functools.partial(command, needs_folder=needs_folder)
     own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
-    common = inspect.signature(Options, eval_str=True).parameters
+    common = dict(inspect.signature(Options, eval_str=True).parameters)
+    if not needs_folder:
+        common["out"] = common["out"].replace(default=None)
 
     def run(**given: Any) -> None:
         options = Options(**{name: given.pop(name) for name in common})
         signals.listen((signal.SIGUSR1,))  # SLURM's warning may come during set-up, or while results are written
         world = options.world
-        profile = hp.profile(world, options.out / "trace.json") if options.profile else contextlib.nullcontext()
-        with holding(world.comm, options.out), profile:
+        with contextlib.ExitStack() as stack:
+            if options.out is None:
+                options.out = Path(world.broadcast(stack.enter_context(tempfile.TemporaryDirectory())))
+            else:
+                stack.enter_context(holding(world.comm, options.out))
+            if options.profile:
+                stack.enter_context(hp.profile(world, options.out / "trace.json"))
             function(options, **given)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *common.values())]

@@ -31,6 +31,7 @@ _FIRST_TAG = 1 << 10
 """Above those of the halo exchange, which shares the channel."""
 POINT_TO_POINT_TAG = 1 << 10
 GRADIENTS_TAG = (1 << 10) + 1
+IN_PLACE_TAGS = range(17 << 10, 30 << 10)
 """For the messages that travel outside a ring's rounds."""
 _EAGER_BYTES = 1 << 16
 """Smaller messages go out as they are posted."""
@@ -83,6 +84,14 @@ class Buffer:
             copy[...] = array
         return buffer
 
+    @classmethod
+    def around(cls, array: Array) -> Self:
+        """A flat array of float32 or float64 itself, with no copy."""
+        buffer = cls.__new__(cls)
+        buffer.words = array
+        buffer.arrays = (array,)
+        return buffer
+
 
 Message: TypeAlias = tuple[int, int, Buffer]
 """A peer, a small number that tells apart the messages between two ranks, and what travels."""
@@ -105,8 +114,9 @@ class BufferTransfer(Transfer):
             (self._channel.Send_init, sends, self._outgoing),
         ):
             for peer, tag, buffer in messages:
-                if size := buffer.words.size:
-                    buffers.append((buffer.words, device.pinned(size, np.uint64) if staged else buffer.words))
+                words = buffer.words
+                if size := words.size:
+                    buffers.append((words, device.pinned(size, words.dtype) if staged else words))
                     self._requests.append(post(buffers[-1][1], peer, _FIRST_TAG + tag))
                     self._peers.append(peer)
 

@@ -72,6 +72,15 @@ def _rounds(world: World) -> list[tuple[list[int], list[int], bool]]:
     ]
 
 
+def merged(world: World, merge: Merge, lower: Buffer, higher: Buffer) -> Buffer:
+    """What a user's `merge` makes of two buffers, if it is like them."""
+    result = merge(lower.arrays, higher.arrays)
+    check_arrays(world, "what merge returns", result)
+    if (found := signature_of(result)) != (signature := signature_of(lower.arrays)):
+        raise InputError(f"merge must return arrays like its arguments, {signature}, not {found}")
+    return Buffer.of(world, result)
+
+
 def reduce(world: World, operation: str, arrays: Sequence[Array], merge: Merge) -> tuple[Array, ...]:
     """`tree_reduce`, for arrays that are known to be alike on all ranks."""
     signature = signature_of(arrays)
@@ -85,13 +94,7 @@ def reduce(world: World, operation: str, arrays: Sequence[Array], merge: Merge) 
                 continue
             # Both partners of a trade merge in the same order, and so get the same bits.
             lower, higher = (theirs, mine) if sender < world.rank else (mine, theirs)
-            merged = merge(lower.arrays, higher.arrays)
-            check_arrays(world, "what merge returns", merged)
-            if signature_of(merged) != signature:
-                raise InputError(
-                    f"merge must return arrays like its arguments, {signature}, not {signature_of(merged)}"
-                )
-            mine = Buffer.of(world, merged)
+            mine = merged(world, merge, lower, higher)
     return mine.arrays
 
 

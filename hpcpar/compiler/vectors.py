@@ -21,6 +21,8 @@ _FEATURES = cpu_features()
 BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
 
+_LINE = 64
+
 I32 = ir.IntType(32)
 
 
@@ -90,10 +92,47 @@ def sum_of_lanes(_: Any, vector: Any) -> Any:
     return vector.dtype(vector), emit
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def store_dots(_: Any, out: Any, i: Any, j: Any, a: Any, b: Any, depth: Any) -> Any:
+    """Write a vector from `out[i, j]` on: the dot products of `a[i]` with the rows of `b` from `j` on.
+
+    The `depth` is whole vectors. Beyond the last row of `b`, that one is repeated.
+    """
+    vector = Vector(out.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        index = cgutils.intp_t
+
+        def row(n: int, number: Any) -> Any:
+            array = context.make_array(signature.args[n])(context, builder, args[n])
+            return cgutils.get_item_pointer(context, builder, signature.args[n], array, [number, index(0)])
+
+        def at(start: Any, offset: Any) -> Any:
+            return builder.bitcast(builder.gep(start, [offset]), vector.ir.as_pointer())
+
+        last = builder.sub(builder.extract_value(context.make_array(b)(context, builder, args[4]).shape, 0), index(1))
+        numbers = (builder.add(args[2], index(lane)) for lane in range(vector.lanes))
+        rows = [row(4, call(builder, f"llvm.smin.{index}", index, number, last)) for number in numbers]
+        cells = [cgutils.alloca_once_value(builder, vector.of(0.0)) for _ in rows]
+        with cgutils.for_range_slice(builder, index(0), args[5], index(vector.lanes)) as (d, _):
+            of_a = builder.load(at(row(3, args[1]), d), align=1)
+            for start, cell in zip(rows, cells, strict=True):
+                builder.store(vector.fma(builder, of_a, builder.load(at(start, d), align=1), builder.load(cell)), cell)
+        sums = [builder.load(cell) for cell in cells]
+        evens, odds = (ir.Constant(ir.VectorType(I32, vector.lanes), [*range(n, 2 * vector.lanes, 2)]) for n in (0, 1))
+        while len(sums) > 1:  # each pass adds neighboring lanes, and packs two vectors' results into one
+            pairs = zip(sums[::2], sums[1::2], strict=True)
+            sums = [builder.fadd(*(builder.shuffle_vector(*pair, picks) for picks in (evens, odds))) for pair in pairs]
+        builder.store(sums[0], at(row(0, args[1]), args[2]), align=1)
+
+    return types.void(out, types.intp, types.intp, a, b, types.intp), emit
+
+
 def _pointer(context: Any, builder: Any, signature: Any, args: Any, to: Any) -> Any:
     array = context.make_array(signature.args[0])(context, builder, args[0])
-    index = [context.cast(builder, args[n], signature.args[n], types.intp) for n in (1, 2)]
-    return builder.bitcast(cgutils.get_item_pointer(context, builder, signature.args[0], array, index), to.as_pointer())
+    i, j = (context.cast(builder, args[n], signature.args[n], types.intp) for n in (1, 2))
+    row = cgutils.get_item_pointer(context, builder, signature.args[0], array, [i, j.type(0)])
+    return builder.bitcast(builder.gep(row, [j]), to.as_pointer())  # a vector's elements are adjacent in any layout
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -132,6 +171,12 @@ def prefetch(_: Any, array: Any, i: Any, j: Any) -> Any:
         call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
     return types.void(array, i, j), emit
+
+
+def prefetch_row(array: Any, i: int) -> None:
+    """`prefetch` for all of `array[i]`. The step is a constant, since one that is not costs a division."""
+    for j in range(0, array.shape[1], lanes(array) * _LINE // BYTES):
+        prefetch(array, i, j)
 
 
 @functools.cache

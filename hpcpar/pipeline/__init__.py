@@ -2,6 +2,7 @@
 
 from hpcpar.pipeline.actions import Action, Schedule
 from hpcpar.pipeline.executor import Pipeline
+from hpcpar.pipeline.memory import StageMemory, peak_memory
 from hpcpar.pipeline.partition import split_layers
 from hpcpar.pipeline.picture import draw
 from hpcpar.pipeline.schedules import SCHEDULES, make_schedule
@@ -14,9 +15,11 @@ __all__ = [
     "Pipeline",
     "Schedule",
     "Stage",
+    "StageMemory",
     "check",
     "draw",
     "make_schedule",
+    "peak_memory",
     "simulate",
     "split_layers",
 ]

@@ -7,6 +7,7 @@ on. Sends never wait, so a schedule that `check` accepts cannot deadlock.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -22,14 +23,23 @@ from hpcpar.comm.point_to_point import PointToPoint
 from hpcpar.core import clock
 from hpcpar.core.arrays import Array
 from hpcpar.core.errors import InputError
-from hpcpar.pipeline.actions import Action, Schedule, microbatches_of, stage_ranks
+from hpcpar.pipeline.actions import (
+    Action,
+    Schedule,
+    is_recomputed,
+    microbatches_of,
+    split_backward,
+    stage_ranks,
+    uses_of,
+)
 from hpcpar.pipeline.schedules import make_schedule
 from hpcpar.pipeline.simulator import check
 from hpcpar.pipeline.stage import Arrays, Stage
-from hpcpar.training import AdamW, Parameter
+from hpcpar.training import AdamW, FullSharding, Parameter
+from hpcpar.training.sharding import Gatherer
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
     from hpcpar.comm.world import World
 
@@ -43,6 +53,7 @@ class Pipeline:
         schedule: a name in `SCHEDULES`, or each rank's actions.
         chunks: for a named schedule, the number of stages on each rank.
         recompute: activation checkpointing. A stage keeps only its inputs, and repeats its forward pass when needed.
+        sharding: if given, the stages hold only their shards of the parameters, and each is gathered for its actions.
 
     Attributes:
         stages: this rank's, by number.
@@ -60,6 +71,7 @@ class Pipeline:
         *,
         chunks: int | None = None,
         recompute: bool = False,
+        sharding: FullSharding | None = None,
     ) -> None:
         def checked() -> tuple[Schedule, dict[str, Any]]:
             plan = make_schedule(schedule, world.size, 1, chunks) if isinstance(schedule, str) else schedule
@@ -73,6 +85,7 @@ class Pipeline:
         plan = agreed(world, "pipeline", checked)
         self._world = world
         self._recompute = recompute
+        self._sharding = sharding
         self._chunks = chunks
         self._name = schedule if isinstance(schedule, str) else None
         self._stage_ranks = stage_ranks(plan)
@@ -90,9 +103,10 @@ class Pipeline:
         address = self._world._backend.address
         uses = collections.defaultdict(list)
         mine = [
-            (name, number, p.tied, p.value.shape, address(p.gradient))
+            (name, number, p.tied, p.value.shape, address(p.gradient) if p.gradient.size else 0)
             for number, stage in self.stages.items()
             for name, p in stage.parameters.items()
+            if p.gradient is not None
         ]
         for name, *use in itertools.chain(*self._world.allgather(mine)):
             uses[name].append(use)
@@ -124,28 +138,56 @@ class Pipeline:
         Returns:
             The weighted sum of the losses, on every rank. The gradients are those of this sum.
         """
+        for stage in self.stages.values():
+            stage.clear()
+        return self._run(microbatches, weights, optimizer, backward=True)
+
+    def evaluate(self, microbatches: Sequence[Any], weights: Sequence[float] | None = None) -> float:
+        """The weighted sum of the losses, as from `step` with these `microbatches` and `weights`. Collective.
+
+        It runs only the forward passes, and leaves the gradients alone.
+        """
+        return self._run(microbatches, weights, None, backward=False)
+
+    def _actions_for(self, count: int) -> Sequence[Action]:
+        """This rank's, for so many microbatches."""
+        if count and count not in self._actions:
+            if self._name is None:
+                raise InputError(f"the schedule is for {min(self._actions)} microbatches, not {count}")
+            self._actions[count] = make_schedule(self._name, self._world.size, count, self._chunks)[self._world.rank]
+        return self._actions.get(count, [])
+
+    def _run(
+        self, microbatches: Sequence[Any], weights: Sequence[float] | None, optimizer: AdamW | None, *, backward: bool
+    ) -> float:
         world = self._world
         count = len(microbatches)
+        settings = {"microbatches": count, "optimizer": optimizer is not None, "backward pass": backward}
 
         def planned() -> tuple[Sequence[Action], dict[str, Any]]:
             if weights is not None and len(weights) != count:
                 raise InputError(f"there are {count} microbatches, but {len(weights)} weights")
-            if count and count not in self._actions:
-                if self._name is None:
-                    raise InputError(f"the schedule is for {min(self._actions)} microbatches, not {count}")
-                self._actions[count] = make_schedule(self._name, world.size, count, self._chunks)[world.rank]
-            return self._actions.get(count, []), {"microbatches": count, "optimizer": optimizer is not None}
+            return [action for action in self._actions_for(count) if backward or action.kind == "F"], settings
 
-        for stage in self.stages.values():
-            stage.clear()
         actions = agreed(world, "pipeline", planned)
+        gatherer = None
+        if self._sharding:
+            self._sharding.world.agree("sharded pipeline", settings)
+        if self._sharding and self._sharding.world.size > 1:
+            actions = split_backward(actions)
+            shards = {number: stage.parameters for number, stage in self.stages.items()}
+            gatherer = Gatherer(self._sharding, shards, uses_of(actions))
         messages = PointToPoint(world, "Pipeline")
-        step = _Step(self, messages, actions, microbatches, [1.0] * count if weights is None else weights, optimizer)
+        weights = [1.0] * count if weights is None else weights
+        step = _Step(self, messages, actions, microbatches, weights, None if gatherer else optimizer)
         begun = time.perf_counter()
         with messages.open():
-            for action, next_action in itertools.zip_longest(actions, actions[1:]):
-                step.run(action, next_action)
-            if optimizer is None:
+            with gatherer.open() if gatherer else contextlib.nullcontext():
+                for action, next_action in itertools.zip_longest(actions, actions[1:]):
+                    # Gathering comes before receiving, so that no replica waits for a rank that waits for a stage.
+                    with _gathered(gatherer, self.stages[action.stage]):
+                        step.run(action, next_action)
+            if backward and optimizer is None:
                 _all_reduce_tied(world, messages, self._tied_ranks, self.parameters)
         losses = _start_download(world, step.losses)
         world.barrier()  # waiting for the last rank is idle time
@@ -159,6 +201,20 @@ class Pipeline:
         for n in step.with_loss:
             loss += step.weights[n] * losses[n].item()
         return float(world.sum(loss))
+
+
+@contextlib.contextmanager
+def _gathered(gatherer: Gatherer | None, stage: Stage) -> Iterator[None]:
+    """Give a fully sharded stage what its next action needs."""
+    if gatherer is None:
+        yield
+        return
+    shards = stage.parameters
+    with gatherer.turn() as stage.parameters:
+        try:
+            yield
+        finally:
+            stage.parameters = shards
 
 
 def _start_download(world: World, array: Array) -> Any:
@@ -200,7 +256,8 @@ class _Step:
         self._microbatches = microbatches
         self.weights = weights
         self._optimizer = optimizer
-        self._recompute = pipeline._recompute
+        self._is_forward_only = all(action.kind == "F" for action in actions)
+        self._recompute = pipeline._recompute and not self._is_forward_only
         self._saved: dict[tuple[int, int], Any] = {}
         self._replays: dict[tuple[int, int], Any] = {}
         self._loss_gradients: dict[int, Arrays] = {}
@@ -237,11 +294,11 @@ class _Step:
     def _forward(self, action: Action, inputs: Arrays, next_action: Action | None) -> Arrays:
         _, number, n = action
         stage = self._stages[number]
-        recompute = self._recompute and next_action is not None and next_action[1:] != (number, n)
+        recompute = self._recompute and is_recomputed(action, next_action)
         if recompute:
             self._replays[number, n] = stage.replay(), inputs
         outputs, saved = stage.forward(inputs, self._microbatches[n])
-        self._saved[number, n] = None if recompute else saved
+        self._saved[number, n] = None if recompute or self._is_forward_only else saved
         if number == len(self._stage_ranks) - 1:
             if len(outputs) != 1 or outputs[0].size != 1:
                 raise InputError("the last stage must give one number, the loss")

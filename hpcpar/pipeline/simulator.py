@@ -62,13 +62,20 @@ def _check_actions(schedule: Schedule) -> None:
             )
 
 
-def simulate(schedule: Schedule, costs: Sequence[float] = (1, 1, 1), message: float = 0) -> Timeline:
+def simulate(
+    schedule: Schedule,
+    costs: Sequence[float] = (1, 1, 1),
+    message: float = 0,
+    *,
+    stage_costs: Sequence[Sequence[float]] | None = None,
+) -> Timeline:
     """The `Timeline` of a step in which each action starts as soon as it can. Not collective.
 
     Args:
         schedule: each rank's actions. It is checked as by `check`.
         costs: the times of F, B and W, for one microbatch through all of a rank's stages.
         message: the time that activations or gradients take to another rank, during which both can work.
+        stage_costs: in place of `costs`, where stages differ: the times of F, B and W in each.
 
     The bubble of 1F1B on p ranks is (p - 1) (F + B + W):
 
@@ -77,14 +84,19 @@ def simulate(schedule: Schedule, costs: Sequence[float] = (1, 1, 1), message: fl
     >>> timeline.makespan, timeline.idle[0]
     (33.0, 9.0)
     """
-    if len(costs) != 3 or not all(0 <= cost < 1e100 for cost in (*costs, message)):
-        raise InputError(
-            f"the costs of F, B and W, and of a message, must be finite and not negative: {costs}, {message}"
-        )
+    for given in stage_costs or [costs]:
+        if len(given) != 3 or not all(0 <= cost < 1e100 for cost in (*given, message)):
+            raise InputError(
+                f"the costs of F, B and W, and of a message, must be finite and not negative: {given}, {message}"
+            )
     _check_actions(schedule)
     rank_of = stage_ranks(schedule)
-    durations = dict(zip(KINDS, (*costs, costs[1] + costs[2]), strict=True))
     chunks = [len({stage for _, stage, _ in actions}) for actions in schedule]
+    if stage_costs is None:
+        stage_costs = [[cost / chunks[rank] for cost in costs] for rank in rank_of]
+    elif len(stage_costs) != len(rank_of):
+        raise InputError(f"the schedule has {len(rank_of)} stages, and there are costs for {len(stage_costs)}")
+    durations = [dict(zip(KINDS, (f, b, w, b + w), strict=True)) for f, b, w in stage_costs]
     spans: list[list[tuple[Action, float, float]]] = [[] for _ in schedule]
     ends: dict[Action, float] = {}
     waiting: dict[Action, int] = {}
@@ -101,7 +113,7 @@ def simulate(schedule: Schedule, costs: Sequence[float] = (1, 1, 1), message: fl
                     waiting[dependency] = rank
                     break
                 start = max(start, ends[dependency] + message * (rank_of[dependency.stage] != rank))
-            end = start + durations[kind] / chunks[rank]
+            end = start + durations[stage][kind]
             key = Action(kind[0], stage, n)  # a BW counts as its B
             ends[key] = end
             done.append((action, start, end))

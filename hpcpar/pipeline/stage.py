@@ -22,7 +22,11 @@ class Stage(ABC):
     """
 
     parameters: Mapping[str, Parameter]
-    """By names that are unique in the whole model."""
+    """By names that are unique in the whole model.
+
+    Under full sharding they are this rank's shards, and the executor replaces the mapping for each call: with whole
+    values for `forward` and `input_gradient`, and with whole gradients for `weight_gradient`. So keep none of them.
+    """
 
     @abstractmethod
     def forward(self, inputs: Arrays, microbatch: Any) -> tuple[Arrays, Any]:
@@ -53,7 +57,8 @@ class Stage(ABC):
     def clear(self) -> None:
         """Set the parameters' gradients to zero."""
         for parameter in self.parameters.values():
-            parameter.gradient[...] = 0
+            if parameter.gradient is not None:
+                parameter.gradient[...] = 0
 
     def replay(self) -> contextlib.AbstractContextManager[None]:
         """A context, for later, in which `forward` draws the random numbers that it would draw now."""

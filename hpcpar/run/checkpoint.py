@@ -88,6 +88,14 @@ class Checkpoint:
         if self._comm.allreduce(total != self.arrays[name]["checksum"]):
             raise Damaged(f"the checksum of {name!r} is wrong")
 
+    def read_reshaped(self, name: str, block: Block) -> None:
+        """As `read`, into another shape. A checksum depends on the shape, so it is verified by a reading of its own."""
+        shape, _ = self.layout(name)
+        start, stop = (shape[0] * rank // self._comm.size for rank in (self._comm.rank, self._comm.rank + 1))
+        rows = np.empty((stop - start, *shape[1:]), block.values.dtype)
+        self.read(name, Block(shape, (start,) + (0,) * len(shape[1:]), rows), replicated=False)
+        hdf5.read(self._comm, self._path, f"state/{name}", block, reshape=True)
+
 
 def _header(path: Path) -> dict[str, Any]:
     path.open("rb").close()  # a file that may not be read is not therefore damaged

@@ -33,6 +33,14 @@ class Folder:
         for path in reversed(self.checkpoints()[keep:]):
             path.unlink()
 
+    def reject(self, first: int) -> int | None:
+        """Rename the checkpoints from the step `first` on. Returns the step of the newest other one."""
+        for path in self.checkpoints():
+            if (step := int(path.stem.removeprefix("step-"))) < first:
+                return step
+            path.replace(path.with_suffix(".rejected"))
+        return None
+
     def start_afresh(self, job: str) -> None:
         """Remove all checkpoints, and note which SLURM job did."""
         self.prune(keep=0)

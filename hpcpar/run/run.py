@@ -161,12 +161,18 @@ class Run:
             say(text)
 
     def steps(
-        self, n: int | None = None, *, checkpoint_every: int | Duration | None = "10min", extend: bool = False
+        self,
+        n: int | None = None,
+        *,
+        checkpoint_every: int | Duration | None = "10min",
+        extend: bool = False,
+        background: bool = True,
     ) -> Iterator[int]:
         """Yield the steps of `range(n)` that are not yet done, and then `finish`; without `n`, go on until `finish`.
 
         `checkpoint_every` is a number of steps, a duration such as "10min", or None. A stop raises `Stopped`.
-        Without `n`, a finished run yields nothing, unless `extend` asks for more. Collective.
+        Without `n`, a finished run yields nothing, unless `extend` asks for more. Checkpoints are written from a copy
+        in the `background`; without that the loop waits for them, and takes no more memory. Collective.
         """
         stride = None
         interval = math.inf
@@ -201,7 +207,7 @@ class Run:
                 if outcome and (outcome.signal or outcome.out_of_time):
                     self._stop(signal.Signals(outcome.signal).name if outcome.signal else "the time limit")
                 if outcome or (stride and self.step % stride == 0):
-                    self._write(asynchronous=True)  # which first raises the last write's error, if any
+                    self._write(asynchronous=background)  # which first raises the last write's error, if any
                     poll.checkpointed()
         finally:
             loop.close()
@@ -242,6 +248,18 @@ class Run:
             self._write(asynchronous=False)
         finally:
             signals.restore(before)
+
+    def reject(self, step: int) -> int | None:
+        """Set aside the checkpoints from `step` on, whose state has turned out bad. Collective.
+
+        They get the suffix ".rejected". Returns the step of the one from which a new run would go on, if any.
+        """
+        self._writer.wait()
+        kept = None
+        with self._world.together(f"use {self._directory}"):
+            if self._world.rank == 0:
+                kept = self._folder.reject(step)
+        return self._world.broadcast(kept)
 
     def finish(self) -> None:
         """Write the last checkpoint, and `close`. Collective."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -91,10 +92,16 @@ class Saved:
         """An array's global shape."""
         return self._checkpoint.layout(self._prefix + name)[0]
 
-    def fill(self, name: str, target: Any) -> None:
-        """Read an array into a Field, a Shard, or an array that every rank holds whole."""
+    def fill(self, name: str, target: Any, *, reshape: bool = False) -> None:
+        """Read an array into a Field, a Shard, or an array that every rank holds whole.
+
+        With `reshape`, it may have been saved in another shape of the same size. Its elements are taken in C order.
+        """
         block = _block(self._world, target, name)
-        self._checkpoint.read(self._prefix + name, block, replicated=_is_array(self._world, target))
+        if reshape and self.shape(name) != block.shape and math.prod(self.shape(name)) == math.prod(block.shape):
+            self._checkpoint.read_reshaped(self._prefix + name, block)
+        else:
+            self._checkpoint.read(self._prefix + name, block, replicated=_is_array(self._world, target))
 
 
 def restore(world: World, checkpoint: Checkpoint, state: dict[str, Any]) -> None:

@@ -1,6 +1,9 @@
-"""Data-parallel training: gradients reduced in buckets, and an optimizer whose state is sharded (ZeRO-1)."""
+"""Parallel training: where parameters lie, tensor parallelism, full sharding (ZeRO-3), and a sharded optimizer."""
 
-from hpcpar.training.adamw import AdamW
+from hpcpar.training.adamw import AdamW, NotFinite
+from hpcpar.training.placement import Placement
 from hpcpar.training.replicas import Parameter
+from hpcpar.training.sharding import FullSharding
+from hpcpar.training.tensor_parallel import TensorParallel, cross_entropy
 
-__all__ = ["AdamW", "Parameter"]
+__all__ = ["AdamW", "FullSharding", "NotFinite", "Parameter", "Placement", "TensorParallel", "cross_entropy"]

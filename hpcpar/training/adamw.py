@@ -20,17 +20,26 @@ from hpcpar.compiler.kernel import kernel
 from hpcpar.core.arrays import Array
 from hpcpar.core.errors import InputError, RunError
 from hpcpar.core.shard import Shard
+from hpcpar.training.placement import Placement
 from hpcpar.training.replicas import Parameter, Replicas
+from hpcpar.training.sharding import FullSharding
 
 if TYPE_CHECKING:
     from hpcpar.comm.world import World
 
+_KINDS = "value", "mean", "square"
 _DOT_LENGTH = 1 << 18
 """Longer sums of squares lose digits in float32."""
 _THREADS = 1 << 18
 """Of a GPU's sum of squares: about as many as an H100 holds at once."""
 _TINY = 1e-18
 """What is smaller is dropped, as its square would be subnormal, and slow."""
+_OFFLOADED_AT_ONCE = 1 << 22
+"""The elements whose moments visit a GPU together."""
+
+
+class NotFinite(RunError):
+    """The gradient holds NaN or infinity. It is raised on all ranks, before any parameter has changed."""
 
 
 class Rates(NamedTuple):
@@ -82,17 +91,33 @@ def _sum_of_squares(world: World, gradients: Iterable[Array]) -> float:
     return float(world.to_host(sums.sum()))
 
 
+def _update_offloaded(world: World, state: tuple[Array, ...], gradient: Array, rates: Rates) -> None:
+    """`update` on a GPU, for moments in pinned memory. Nothing waits."""
+    value, mean, square = state
+    device: Any = world._backend
+    for part in (slice(start, start + _OFFLOADED_AT_ONCE) for start in range(0, len(value), _OFFLOADED_AT_ONCE)):
+        moments = list(world.xp.empty((2, len(mean[part])), mean.dtype))
+        for array, host in zip(moments, (mean, square), strict=True):
+            device.upload(array, host[part])
+        world.apply(update, len(mean[part]), value[part], *moments, gradient[part], rates)
+        for array, host in zip(moments, (mean, square), strict=True):
+            device.download(host[part], array)
+
+
 class AdamW:
     """Optimizes the parameters of all ranks, with torch's meanings and defaults. Making it is collective.
 
-    Ranks that hold a parameter of one name must start with the same value. Their gradients are summed, and each keeps
-    a shard of the moments (ZeRO-1). In a `Run`'s state it stores the parameters too, by name, so any mesh can resume.
+    Ranks that hold the same part of a parameter must start with the same value. Their gradients are summed, and each
+    keeps a shard of the moments (ZeRO-1). In a `Run`'s state it stores the parameters too, so any mesh can resume.
 
     Args:
         world: all ranks, of all pipeline stages and replicas.
-        parameters: this rank's, by name, in the order of the forward pass.
+        parameters: this rank's, by name, in the order of the forward pass. Frozen ones are left alone.
         lr, betas, eps, weight_decay: as in `torch.optim.AdamW`.
         clip: if given, the whole model's gradient is scaled down to at most this 2-norm.
+        placements: by name, of the parameters that are not whole, as under tensor parallelism.
+        sharding: in place of those, the pipeline's `FullSharding`.
+        offload: on a GPU, whether the moments stay in the host's memory between updates.
 
     Attributes:
         lr: may be changed between steps.
@@ -118,6 +143,9 @@ class AdamW:
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         clip: float | None = None,
+        placements: Mapping[str, Placement] | None = None,
+        sharding: FullSharding | None = None,
+        offload: bool = False,
     ) -> None:
         if not (0 <= lr < math.inf and 0 <= weight_decay < math.inf and eps > 0 and (clip is None or clip > 0)):
             raise InputError("lr and weight_decay must be finite and not negative, and eps and clip positive")
@@ -128,12 +156,26 @@ class AdamW:
         self._eps = eps
         self._weight_decay = weight_decay
         self._clip = clip
-        self._replicas = replicas = Replicas(world, parameters)
+        self._offloads = offload and world.device == "gpu"
+        trainable = {name: p for name, p in parameters.items() if p.gradient is not None}
+        if sharding:  # only ranks with the same rows can hold the same part
+            replicas = Replicas(world.split(sharding.world.rank), trainable, sharding.shards)
+        else:
+            replicas = Replicas(world, trainable, placements)
+        self._replicas = replicas
         owned = {name: replicas.values[name][span] for name, span in replicas.owned.items()}
-        self._state = {name: (v, *world.xp.zeros((2, len(v)), v.dtype)) for name, v in owned.items()}
+        self._state = {name: (value, *self._zero_moments(value)) for name, value in owned.items()}
         self.lr = lr
         self.norm = math.nan
         self.steps = 0
+
+    def _zero_moments(self, value: Array) -> Array:
+        if not (self._offloads and value.size):
+            return self._world.xp.zeros((2, len(value)), value.dtype)
+        device: Any = self._world._backend
+        moments = device.pinned(2 * len(value), value.dtype).reshape(2, -1)
+        moments[...] = 0
+        return moments
 
     def ready(self, name: str) -> None:
         """Say that the gradient of `name` is complete, so that its reduction overlaps the backward pass.
@@ -150,7 +192,7 @@ class AdamW:
         gradients = {name: replicas.gradients[name][span] for name, span in replicas.owned.items()}
         self.norm = math.sqrt(world.sum(_sum_of_squares(world, gradients.values())))
         if not math.isfinite(self.norm):
-            raise RunError(f"the gradient is not finite after {self.steps} steps; try a lower learning rate")
+            raise NotFinite(f"the gradient is not finite after {self.steps} steps; try a lower learning rate")
         self.steps += 1
         scale = min(1.0, (self._clip or math.inf) / (self.norm + 1e-6))
         correction1, correction2 = (1 - beta**self.steps for beta in self._betas)
@@ -158,25 +200,38 @@ class AdamW:
         epsilon = self._eps * correction2**0.5
         rates = Rates(scale, 1 - self._betas[0], 1 - self._betas[1], 1 - self.lr * self._weight_decay, step, epsilon)
         for name, gradient in gradients.items():
-            world.apply(update, len(gradient), *self._state[name], gradient, rates, cost=2)
+            if self._offloads:
+                _update_offloaded(world, self._state[name], gradient, rates)
+            else:
+                world.apply(update, len(gradient), *self._state[name], gradient, rates, cost=2)
+        if self._offloads:
+            world._backend.synchronize()  # a checkpoint reads the moments from the host
         replicas.all_gather()
 
-    def _shards(self) -> dict[str, Shard]:
-        shards = {}
-        for name, (size, dtype) in sorted(self._replicas.layout.items()):
-            arrays = self._state.get(name) or (self._world.xp.zeros(0, dtype),) * 3
-            start = self._replicas.owned.get(name, slice(0, 0)).start
-            for kind, array in zip(("value", "mean", "square"), arrays, strict=True):
-                shards[f"{name}.{kind}"] = Shard(array, (start,), (size,))
-        return shards
+    def shards(self, kind: str = "value") -> dict[str, Shard]:
+        """This rank's shard of every parameter of any rank; together they hold each element once. Not collective.
+
+        `kind` is "value", or "mean" or "square" for a moment. A parameter that is sharded only along its first axis,
+        or not at all, is flat.
+        """
+        number = _KINDS.index(kind)
+        replicas = self._replicas
+        return {
+            name: replicas.shard(name, self._state[name][number] if name in self._state else np.zeros(0, dtype))
+            for name, (_, dtype) in sorted(replicas.layout.items())
+        }
+
+    def _stored(self) -> dict[str, Shard]:
+        shards = {kind: self.shards(kind) for kind in _KINDS}
+        return {f"{name}.{kind}": shards[kind][name] for name in shards["value"] for kind in _KINDS}
 
     def checkpoint(self) -> dict[str, Any]:
-        """What a `Run` stores: each parameter's value and moments, flat. Not collective."""
-        return {"steps": self.steps, **self._shards()}
+        """What a `Run` stores: each parameter's value and moments. Not collective."""
+        return {"steps": self.steps, **self._stored()}
 
     def restore(self, saved: Any) -> None:
         """Load what `checkpoint` gave from `saved`, a `Run`'s checkpoint. Collective."""
-        for name, shard in self._shards().items():
-            saved.fill(name, shard)
+        for name, shard in self._stored().items():
+            saved.fill(name, shard, reshape=True)
         self.steps = saved["steps"]
         self._replicas.all_gather()

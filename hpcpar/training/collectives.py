@@ -11,13 +11,19 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from hpcpar.comm.buffers import GRADIENTS_TAG, Buffer, BufferTransfer, signature_of
+from hpcpar.comm.buffers import GRADIENTS_TAG, IN_PLACE_TAGS, Buffer, BufferTransfer, Message, signature_of
 from hpcpar.comm.world import World
 from hpcpar.core.arrays import Array
 from hpcpar.training import rounds
 from hpcpar.training.plan import Bucket
 
 Collective: TypeAlias = Iterator[BufferTransfer]
+
+_IN_PLACE_BYTES = 1 << 18
+"""A longer array is a message of its own, and is not copied. A round's shorter ones are packed into one."""
+_MOST_ROUNDS = 32
+_SPARE_BUCKETS = 2
+"""In flight, beside one for each round. Their buffers are all the memory that communication takes."""
 
 
 def reduce_scatter(world: World, bucket: Bucket, gradients: Mapping[str, Array]) -> Collective:
@@ -27,9 +33,8 @@ def reduce_scatter(world: World, bucket: Bucket, gradients: Mapping[str, Array])
     held: dict[rounds.Block, list[Array]] = {}
     for number, step in enumerate(rounds.reduce_scatter(me, len(shards))):
         outgoing = [shards[block.shard] if block.origin == me else held.pop(block) for block in step.sends]
-        like = [shards[block.shard] for block in step.receives]
-        transfer, incoming = _transfer(world, "Gradients", bucket, number, step, outgoing, like)
-        yield transfer
+        incoming = [[world.xp.empty_like(array) for array in shards[block.shard]] for block in step.receives]
+        yield from _round(world, "Reduce-scatter", bucket, number, step, outgoing, incoming)
         for block, arrays in zip(step.receives, incoming, strict=True):
             if rounds.sums_in_rank_order(len(shards)):
                 held[block] = arrays
@@ -46,10 +51,7 @@ def all_gather(world: World, bucket: Bucket, values: Mapping[str, Array]) -> Col
     for number, step in enumerate(rounds.all_gather(me, len(shards))):
         outgoing = [shards[block.shard] for block in step.sends]
         targets = [shards[block.shard] for block in step.receives]
-        transfer, incoming = _transfer(world, "Parameters", bucket, number, step, outgoing, targets)
-        yield transfer
-        for target, source in zip(_chained(targets), _chained(incoming), strict=True):
-            target[...] = source
+        yield from _round(world, "All-gather", bucket, number, step, outgoing, targets)
 
 
 def _shards(bucket: Bucket, flat: Mapping[str, Array]) -> list[list[Array]]:
@@ -70,29 +72,43 @@ def _add(targets: list[Array], terms: list[Array]) -> None:
         target += term
 
 
-def _transfer(
+def _round(
     world: World,
     operation: str,
     bucket: Bucket,
     number: int,
     step: rounds.Round,
     outgoing: Sequence[list[Array]],
-    like: Sequence[list[Array]],
-) -> tuple[BufferTransfer, list[list[Array]]]:
-    """The transfer of round `number`, and the blocks that it will fill, which are shaped `like` those given."""
-    tag = GRADIENTS_TAG + number
-    received = Buffer(world, signature_of(_chained(like)))
-    send = (bucket.holders[step.destination], tag, Buffer.of(world, _chained(outgoing)))
-    receive = (bucket.holders[step.source], tag, received)
-    arrays = iter(received.arrays)
-    return BufferTransfer(world, operation, [send], [receive]), [[next(arrays) for _ in block] for block in like]
+    incoming: Sequence[list[Array]],
+) -> Collective:
+    """Round `number`, which fills the `incoming` blocks."""
+    destination = bucket.holders[step.destination]
+    source = bucket.holders[step.source]
+    short_sends, sends = _in_place(destination, number, _chained(outgoing))
+    short_receives, receives = _in_place(source, number, _chained(incoming))
+    if short_sends:
+        sends.append((destination, GRADIENTS_TAG + number, Buffer.of(world, short_sends)))
+    if short_receives:
+        receives.append((source, GRADIENTS_TAG + number, Buffer(world, signature_of(short_receives))))
+    yield BufferTransfer(world, operation, sends, receives)
+    for n, target in enumerate(short_receives):
+        target[...] = receives[-1][2].arrays[n]
+
+
+def _in_place(peer: int, number: int, arrays: list[Array]) -> tuple[list[Array], list[Message]]:
+    """The short arrays; and a message for each long one, with a tag of its own, as they start in any order."""
+    short = [array for array in arrays if 0 < array.nbytes < _IN_PLACE_BYTES]
+    long = [array for array in arrays if array.nbytes >= _IN_PLACE_BYTES]
+    tags = itertools.cycle(IN_PLACE_TAGS[number::_MOST_ROUNDS])
+    return short, [(peer, next(tags), Buffer.around(array)) for array in long]
 
 
 class _Request:
     """A collective that has started. `round` counts those that are complete, and `transfer` is None after the last."""
 
-    def __init__(self, collective: Collective) -> None:
+    def __init__(self, collective: Collective, ticket: int) -> None:
         self._collective = collective
+        self.ticket = ticket
         self.round = 0
         self.transfer: BufferTransfer | None = next(collective).post()
 
@@ -109,23 +125,36 @@ class _Request:
 class Queue:
     """Collectives in flight. All ranks must start those that they share in one order.
 
-    A message's tag is its round, and MPI matches messages of one tag in order. So none may overtake an earlier one.
+    A message's tag is its round and its place in that, and MPI matches messages of one tag in order.
+    So none may overtake an earlier one.
     """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._requests: collections.deque[_Request] = collections.deque()
+        self._tickets = itertools.count(1)
+
+    @classmethod
+    def among(cls, ranks: int) -> Queue:
+        """One with room to keep all rounds among so many ranks busy."""
+        return cls(rounds.count_rounds(ranks) + _SPARE_BUCKETS)
 
     @property
     def is_full(self) -> bool:
         """Whether `start` would wait."""
         return len(self._requests) == self._capacity
 
-    def start(self, collective: Collective) -> None:
-        """Post a collective's first round, once there is room."""
+    def start(self, collective: Collective) -> int:
+        """Post a collective's first round, once there is room. Returns its ticket, for `wait`."""
         while self.is_full:
             self._advance_oldest()
-        self._requests.append(_Request(collective))
+        self._requests.append(_Request(collective, ticket := next(self._tickets)))
+        return ticket
+
+    def wait(self, ticket: int) -> None:
+        """Finish the collective with this ticket, and all before it."""
+        while self._requests and self._requests[0].ticket <= ticket:
+            self._advance_oldest()
 
     def progress(self) -> None:
         """Advance all as far as they go without waiting."""

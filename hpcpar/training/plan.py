@@ -1,12 +1,13 @@
 """Who holds and who owns each part of each parameter, and the buckets that carry them. Plain data: no MPI.
 
 Ranks with the same parameters are replicas, and form a data-parallel group. Each owns an equal shard of every
-parameter. A tied parameter, which several groups hold, is owned by the group with the fewest elements.
+parameter. A parameter that several groups hold, such as a tied embedding or a norm under tensor parallelism, is owned
+by the group with the fewest elements.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 BUCKET = 1 << 22
@@ -14,18 +15,23 @@ BUCKET = 1 << 22
 
 
 class Piece(NamedTuple):
-    """Number `part` of so many equal `parts` of each owner's shard of a parameter with `size` elements."""
+    """Number `part` of so many equal `parts` of each owner's shard of a parameter with `size` elements.
+
+    Cuts fall between rows of `row` elements.
+    """
 
     name: str
     size: int
     part: int = 0
     parts: int = 1
+    row: int = 1
 
     def of(self, owner: int, owners: int) -> slice:
         """Its elements in the flat parameter, for the n-th owner."""
         first = owner * self.parts + self.part
         total = owners * self.parts
-        return slice(self.size * first // total, self.size * (first + 1) // total)
+        rows = self.size // max(self.row, 1)
+        return slice(rows * first // total * self.row, rows * (first + 1) // total * self.row)
 
 
 class Bucket(NamedTuple):
@@ -36,27 +42,38 @@ class Bucket(NamedTuple):
     pieces: list[Piece]
 
 
-def buckets_of(kind: int, kinds: Sequence[tuple[Mapping[str, int], list[int]]]) -> list[Bucket]:
+def fill_buckets(holders: list[int], owners: list[int], parameters: Iterable[Piece]) -> list[Bucket]:
+    """Buckets of about `BUCKET` elements for whole `parameters`, in their order. A large one is cut into pieces."""
+    buckets: list[Bucket] = []
+    room = 0
+    for whole in parameters:
+        parts = max(-(-whole.size // BUCKET), 1)
+        for part in range(parts):
+            if not buckets or whole.size // parts > room:
+                buckets.append(Bucket(holders, owners, []))
+                room = BUCKET
+            buckets[-1].pieces.append(whole._replace(part=part, parts=parts))
+            room -= whole.size // parts
+    return buckets
+
+
+def buckets_of(
+    kind: int, kinds: Sequence[tuple[Mapping[str, int], list[int]]], rows: Mapping[str, int] | None = None
+) -> list[Bucket]:
     """The buckets of group number `kind`. `kinds` has each data-parallel group's parameter sizes and its ranks.
 
-    They run from the last parameter to the first, as a backward pass does. Tied ones follow, in one order on all ranks.
+    They run from the last parameter to the first, as a backward pass does. Those that other groups hold too follow,
+    in one order on all ranks. `rows` has the `Piece.row` of the parameters where that is not 1.
     """
     sizes = kinds[kind][0]
     totals = [sum(theirs.values()) for theirs, _ in kinds]
-    groups_of = {name: tuple(n for n, (theirs, _) in enumerate(kinds) if name in theirs) for name in sizes}
-    holders = {groups: sorted(rank for n in groups for rank in kinds[n][1]) for groups in set(groups_of.values())}
-    untied = [name for name in reversed(list(sizes)) if len(groups_of[name]) == 1]
-    tied = [name for name in sizes if len(groups_of[name]) > 1]
-    buckets: list[Bucket] = []
-    room = 0
-    for name in untied + sorted(tied):
-        groups = groups_of[name]
-        parts = max(-(-sizes[name] // BUCKET), 1)
-        for part in range(parts):
-            if not buckets or sizes[name] // parts > room or len(groups) > 1:
-                owners = kinds[min(groups, key=totals.__getitem__)][1]
-                buckets.append(Bucket(holders[groups], owners, []))
-                room = BUCKET
-            buckets[-1].pieces.append(Piece(name, sizes[name], part, parts))
-            room -= sizes[name] // parts
+    held_by: dict[tuple[int, ...], list[str]] = {}
+    for name in reversed(list(sizes)):
+        held_by.setdefault(tuple(n for n, (theirs, _) in enumerate(kinds) if name in theirs), []).append(name)
+    buckets = []
+    for groups in sorted(held_by, key=lambda groups: (len(groups) > 1, groups)):
+        names = sorted(held_by[groups]) if len(groups) > 1 else held_by[groups]
+        holders = sorted(rank for n in groups for rank in kinds[n][1])
+        owners = kinds[min(groups, key=totals.__getitem__)][1]
+        buckets += fill_buckets(holders, owners, (Piece(n, sizes[n], row=(rows or {}).get(n, 1)) for n in names))
     return buckets

@@ -7,8 +7,7 @@ import hashlib
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +15,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcpar.core.agreement import Ranks, communicator, together
-from hpcpar.core.errors import InputError, RunError, missing_extra
-from hpcpar.io.parallel.atomic import sync
+from hpcpar.core.errors import InputError, missing_extra
 from hpcpar.io.parallel.filesystem import check_same
 from hpcpar.io.tabular.text import open_text
 
 try:
     import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
-    import safetensors.numpy
+    import safetensors
     import tokenizers
 except ImportError as error:
     raise missing_extra(str(error.name), "all") from error
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_COPIED = ["generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
-_COPIED += ["vocab.json", "merges.txt"]
-"""What is copied from a model to its trained version."""
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+"""NumPy's names for those of safetensors."""
 ADAPTER = "adapter_config.json"
 _OPTIONAL = [
     "generation_config.json",
@@ -73,21 +70,22 @@ def _download(name: str, weights: bool) -> Path:
     repository.fetch(["tokenizer.json"])
     for file in _OPTIONAL:
         repository.fetch_if_present(file)
-    if weights and not repository.fetch_if_present(_SINGLE):
-        sharded = repository.fetch_if_present(_INDEX)
-        repository.fetch(_shards(repository.folder) if sharded else [_SINGLE])
+    if weights and not repository.fetch_if_present(SINGLE):
+        sharded = repository.fetch_if_present(INDEX)
+        repository.fetch(_shards(repository.folder) if sharded else [SINGLE])
     return repository.folder
 
 
 def _shards(folder: Path) -> list[str]:
     """The files that the folder's index names."""
-    weight_map = read_json(folder / _INDEX).get("weight_map")
+    weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
-        raise InputError(f"{folder / _INDEX} has no weight_map")
+        raise InputError(f"{folder / INDEX} has no weight_map")
     return sorted({Path(str(name)).name for name in weight_map.values()})
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """One of a model's small files."""
     with open_text(path) as file:
         if len(text := file.read(_LARGEST_JSON + 1)) > _LARGEST_JSON:
             raise InputError(f"{path} is longer than the {_LARGEST_JSON:,} characters that it may be")
@@ -97,7 +95,7 @@ def _text(path: Path) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     """A file that holds one JSON object."""
     try:
-        found = json.loads(_text(path))
+        found = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
     if not isinstance(found, dict):
@@ -106,8 +104,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_tokenizer(folder: Path) -> Any:
-    """The model's tokenizer, set to cut and pad nothing."""
-    text = _text(path := folder / "tokenizer.json")
+    """The model's tokenizer.json, as it stands."""
+    return tokenizer_from(read_text(path := folder / "tokenizer.json"), path)
+
+
+def tokenizer_from(text: str, path: Path) -> Any:
+    """The tokenizer that JSON from `path` describes, set to cut and pad nothing."""
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
@@ -129,36 +131,44 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 class Weights:
-    """A folder's tensors, of which only the headers have been read. `shapes` names them all."""
+    """A folder's tensors, of which only the headers have been read. `shapes` and `dtypes` name them all."""
 
     def __init__(self, folder: Path) -> None:
-        self._paths = [folder / _SINGLE]
-        if not self._paths[0].exists() and (folder / _INDEX).exists():
+        self.folder = folder
+        self._paths = [folder / SINGLE]
+        if not self._paths[0].exists() and (folder / INDEX).exists():
             self._paths = [folder / name for name in _shards(folder)]
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
         self._files: dict[str, Path] = {}
         self._stored_as: dict[str, str] = {}
         for path in self._paths:
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    if (kind := (tensor := file.get_slice(name)).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
+                    if (kind := (tensor := file.get_slice(name)).get_dtype()) not in DTYPES:
                         raise InputError(f"{path}: {name} is of type {kind}; quantized weights are not implemented")
                     if name in self._files:
                         raise InputError(f"{name} is in both {self._files[name]} and {path}; remove the stale one")
                     self.shapes[name] = tuple(tensor.get_shape())
+                    self.dtypes[name] = DTYPES[kind]
                     self._files[name] = path
 
     def rename(self, stored: str, name: str) -> None:
         """Offer a tensor under another name than its file's."""
         self.shapes[name] = self.shapes.pop(stored)
+        self.dtypes[name] = self.dtypes.pop(stored)
         self._files[name] = self._files.pop(stored)
         self._stored_as[name] = stored
 
-    def read(self, name: str) -> NDArray[np.float32]:
-        """One tensor. Its file is mapped only meanwhile."""
+    def read(self, name: str, index: tuple[slice, ...] | None = None, *, as_stored: bool = False) -> NDArray[Any]:
+        """One tensor, or a box of it, in float32 unless `as_stored`. Its file is mapped only meanwhile."""
+        index = index or tuple(slice(0, length) for length in self.shapes[name])
+        if not all(shape := [span.stop - span.start for span in index]):
+            return np.empty(shape, np.float32)
         with _opened(self._files[name]) as file:
-            stored = file.get_tensor(self._stored_as.get(name, name))
-        if not np.isfinite(values := np.array(stored, np.float32)).all():
+            stored = file.get_slice(self._stored_as.get(name, name))[index]
+        values: NDArray[Any] = np.require(stored, stored.dtype if as_stored else np.float32, ["C", "W"])
+        if not np.isfinite(values).all():
             raise InputError(f"{self._files[name]}: {name} holds NaN or infinity")
         return values
 
@@ -171,45 +181,3 @@ class Weights:
                 file.seek(max(path.stat().st_size - _SAMPLE, 0))
                 digest.update(file.read())
         return digest.hexdigest()[:16]
-
-
-def write(comm: Ranks, target: Path, source: Path, tensors: Mapping[str, NDArray[np.float32]]) -> None:
-    """The model of the folder `source` with all ranks' tensors, in a file for each rank that gives any. Collective.
-
-    `target` is replaced only once all is written.
-    """
-    comm = communicator(comm)
-    doing = f"write {target}"
-    partial = target.with_name(f".partial.{target.name}")
-    old = target.with_name(f".old.{target.name}")
-    sizes = comm.allgather({name: tensor.nbytes for name, tensor in tensors.items()})
-    writers = [rank for rank, theirs in enumerate(sizes) if theirs]
-    files = {r: f"model-{n:05}-of-{len(writers):05}.safetensors" for n, r in enumerate(writers, 1)}
-    files = dict.fromkeys(files, _SINGLE) if len(files) == 1 else files
-    with together(comm, doing):
-        if comm.rank == 0:
-            for leftover in (partial, old):
-                shutil.rmtree(leftover, ignore_errors=True)
-            partial.mkdir(parents=True)
-            for path in (path for pattern in _COPIED for path in source.glob(pattern) if path.is_file()):
-                shutil.copyfile(path, partial / path.name)
-            config = read_json(source / "config.json") | {"dtype": "float32", "torch_dtype": "float32"}
-            (partial / "config.json").write_text(json.dumps(config, indent=2))
-            if len(files) > 1:
-                total = {"total_size": sum(sum(theirs.values()) for theirs in sizes)}
-                weight_map = {name: file for rank, file in files.items() for name in sizes[rank]}
-                (partial / _INDEX).write_text(json.dumps({"metadata": total, "weight_map": weight_map}, indent=2))
-    with together(comm, doing):
-        if tensors:
-            try:
-                safetensors.numpy.save_file(dict(tensors), partial / files[comm.rank], {"format": "pt"})
-            except safetensors.SafetensorError as error:
-                raise RunError(f"cannot {doing}: {error}") from error
-            shutil.copymode(partial / "config.json", partial / files[comm.rank])  # it makes files private
-            sync(partial / files[comm.rank])
-    with together(comm, doing):
-        if comm.rank == 0:
-            if target.exists():
-                target.rename(old)
-            partial.rename(target)
-            shutil.rmtree(old, ignore_errors=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import math
 import os
 import shutil
 import threading
@@ -151,8 +152,11 @@ def open_for_reading(path: Path) -> Iterator[h5py.File]:
 
 
 @clock.span("file", "read HDF5")
-def read(comm: Ranks, path: Path, name: str, block: Block) -> None:
-    """Fill each rank's block from a dataset of the block's global shape. Collective."""
+def read(comm: Ranks, path: Path, name: str, block: Block, *, reshape: bool = False) -> None:
+    """Fill each rank's block from a dataset of the block's global shape. Collective.
+
+    With `reshape`, a contiguous dataset of the block's type may have any shape of that size.
+    """
     wait_for_background()
     comm = communicator(comm)
     check_same(comm, [path])
@@ -164,12 +168,13 @@ def read(comm: Ranks, path: Path, name: str, block: Block) -> None:
             with open_for_reading(path) as file:
                 if not isinstance(dataset := file.get(name), h5py.Dataset):
                     raise InputError(f"{path} has no dataset {name!r}; it holds {', '.join(file) or 'nothing'}")
-                if dataset.shape != block.shape:
-                    raise InputError(f"{name!r} in {path} has the shape {dataset.shape}, not {block.shape}")
                 if not np.can_cast(dataset.dtype, dtype, "same_kind"):
                     raise InputError(f"{name!r} in {path} holds {dataset.dtype}, which does not fit {dtype}")
                 is_stored = dataset.file == file and dataset.id.get_storage_size() == dataset.nbytes
                 offset = dataset.id.get_offset() if is_stored and dataset.dtype == dtype else None
+                can_reshape = reshape and offset is not None and dataset.size == math.prod(block.shape)
+                if dataset.shape != block.shape and not can_reshape:
+                    raise InputError(f"{name!r} in {path} has the shape {dataset.shape}, not {block.shape}")
     if (offset := comm.bcast(offset)) is not None:
         shared = SharedFile(path, writing=False)
         arrays.read(comm, shared, offset, block)

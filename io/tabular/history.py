@@ -13,11 +13,11 @@ from hpcpar.core.errors import InputError
 
 
 class History:
-    """Its columns are `time` and then `names`. One process writes it."""
+    """Its columns are the time, under the name `first`, and then `names`. One process writes it."""
 
-    def __init__(self, path: Path, names: list[str]) -> None:
+    def __init__(self, path: Path, names: list[str], first: str = "time") -> None:
         self.path = path
-        self._heading = _csv_line(["time", *names])
+        self._heading = _csv_line([first, *names])
         self._last_time = math.inf
 
     def open(self) -> None:

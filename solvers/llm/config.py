@@ -1,12 +1,11 @@
 """A model's architecture, from its config.json.
 
-Each key that can change the logits of transformers' Llama or Mistral is a field here, with its meaning and default.
-Any other key is ignored, as it is there; with a warning, unless it is listed as harmless.
+Each key that can change the logits of transformers' Llama, Mistral or Qwen is a field here, with its meaning and
+default. Any other key is ignored, as it is there; with a warning, unless it is listed as harmless.
 """
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,58 +18,37 @@ from numpy.typing import NDArray
 import hpcpar as hp
 from hpcpar.io.models.pretrained import ADAPTER, Weights, read_json
 from hpcpar.solvers.llm.harmless_keys import HARMLESS_KEYS
+from hpcpar.solvers.llm.rope import Count, Positive, Rope
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-Count = Annotated[int, pydantic.Field(ge=1, le=1 << 24)]
-Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 Shapes = dict[str, tuple[int, ...]]
-_Architecture = Literal["LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM", "MinistralForCausalLM"]
+_Architecture = Literal[
+    "LlamaForCausalLM",
+    "LLaMAForCausalLM",
+    "MistralForCausalLM",
+    "MinistralForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+]
 
-_SCALING_KEYS = {"default": (), "linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
-"""What each type of rotary embedding must state. transformers has no defaults for these."""
-_MISTRAL_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}
+_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}
+_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096, "eos_token_id": None}
+_DEFAULTS: dict[str, Any] = {
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
 """Where they differ from Llama's, which the fields have."""
-
-
-class Rope(pydantic.BaseModel, extra="allow"):
-    """The rotary position embedding (RoPE), and its scaling."""
-
-    rope_type: Literal["default", "linear", "llama3"] = pydantic.Field(
-        "default", validation_alias=pydantic.AliasChoices("rope_type", "type")
-    )
-    rope_theta: Positive | None = None
-    partial_rotary_factor: Literal[1] = 1
-    factor: Positive = 1
-    low_freq_factor: Positive = 1
-    high_freq_factor: Positive = 4
-    original_max_position_embeddings: Count | None = None
-    full_attention: None = None
-    sliding_attention: None = None
-    """These two would give each type of layer its own."""
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _prefer_rope_type(cls, given: Any) -> Any:
-        """`type` is its older name, and many files have both."""
-        if isinstance(given, dict) and "rope_type" in given:
-            return {key: value for key, value in given.items() if key != "type"}
-        return given
-
-    @pydantic.model_validator(mode="after")
-    def _check_scaling(self) -> Self:
-        for key in _SCALING_KEYS[self.rope_type]:
-            if key not in self.model_fields_set:
-                raise ValueError(f"{self.rope_type} scaling needs {key}")
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must be above low_freq_factor")
-        return self
+_QWEN_FULL_LAYERS = 28
+"""The default of `max_window_layers`: so many layers come before the first with a sliding window."""
 
 
 class Config(pydantic.BaseModel, extra="allow"):
     """Under transformers' names. An option that would change the mathematics has only the values that we implement."""
 
-    model_type: Literal["llama", "mistral", "ministral"]
+    model_type: Literal["llama", "mistral", "ministral", "qwen2", "qwen3"]
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
@@ -110,7 +88,9 @@ class Config(pydantic.BaseModel, extra="allow"):
     def read(cls, folder: Path) -> Self:
         """`InputError` names the first key that is wrong."""
         if (folder / ADAPTER).exists():
-            raise hp.InputError(f"{folder} holds {ADAPTER}, and adapters are not implemented; merge it into the model")
+            raise hp.InputError(
+                f"{folder} holds {ADAPTER}, and adapters are not implemented as input; give the merged model"
+            )
         path = folder / "config.json"
         try:
             return cls.model_validate(read_json(path))
@@ -125,9 +105,13 @@ class Config(pydantic.BaseModel, extra="allow"):
         for key in ("rope_scaling", "auto_map", "per_layer_config"):
             if keys.get(key) == {}:  # the same as none, so rope_scaling then does not hide rope_parameters
                 del keys[key]
-        if keys.get("model_type") == "llama":
+        kind = str(keys.get("model_type"))
+        if kind not in _DEFAULTS:
             return keys
-        return _MISTRAL_DEFAULTS | keys | {"attention_bias": False, "mlp_bias": False}  # a Mistral never has biases
+        keys = _DEFAULTS[kind] | keys | {"mlp_bias": False}
+        if kind != "qwen3":  # a Mistral never has these biases, and a Qwen2 always has its own three
+            keys["attention_bias"] = False
+        return _with_qwen_windows(keys) if kind.startswith("qwen") else keys
 
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -158,6 +142,16 @@ class Config(pydantic.BaseModel, extra="allow"):
             return None
         return self.sliding_window
 
+    @property
+    def has_head_norms(self) -> bool:
+        """Whether each head of the queries and of the keys has an RMSNorm."""
+        return self.model_type == "qwen3"
+
+    def check_tensor_parallelism(self, ranks: int) -> None:
+        """A rank may have no heads, but needs a word."""
+        if ranks > self.vocab_size:
+            raise hp.InputError(f"--tp {ranks} is more than the model's {self.vocab_size} tokens")
+
     def check_generation(self, tokens: int) -> None:
         """Refuse to generate past a Llama's window, which transformers obeys in its KV cache but not in its mask."""
         if self.model_type == "llama" and self.sliding_window is not None and tokens > self.sliding_window:
@@ -167,10 +161,8 @@ class Config(pydantic.BaseModel, extra="allow"):
             )
 
     def warn_of_unknown_keys(self) -> None:
-        """Name the keys that are set, and that neither we nor transformers' Llama and Mistral read."""
-        unknown = dict(self.model_extra or {})
-        if rope := self.rope_scaling or self.rope_parameters:
-            unknown |= rope.model_extra or {}
+        """Name the keys that are set, and that neither we nor transformers read."""
+        unknown = (self.model_extra or {}) | self.rope.ignored
         if names := [key for key, value in unknown.items() if value]:
             message = f"config.json has {', '.join(names)}, which a {self.model_type} model ignores, as in transformers"
             warnings.warn(message, stacklevel=2)
@@ -184,13 +176,14 @@ class Config(pydantic.BaseModel, extra="allow"):
             "tie_word_embeddings": self.tie_word_embeddings,
             "pad_token_id": self.pad_token_id,
             "sliding_window of each layer": [self.window(layer) for layer in range(self.num_hidden_layers)],
-            "RoPE base": self._rope.rope_theta or self.rope_theta,
-            "RoPE scaling": self._rope.model_dump(include={"rope_type", *_SCALING_KEYS[self._rope.rope_type]}),
-            "RoPE's original length": self._trained_length if self._rope.rope_type == "llama3" else None,
+            "RoPE base": self.rope.rope_theta or self.rope_theta,
+            "RoPE scaling": self.rope.scaling,
+            "RoPE's original length": self._trained_length if self.rope.rope_type in ("llama3", "yarn") else None,
         }
 
     @property
-    def _rope(self) -> Rope:
+    def rope(self) -> Rope:
+        """From whichever key has it."""
         return self.rope_scaling or self.rope_parameters or Rope.model_validate({})
 
     @property
@@ -198,7 +191,7 @@ class Config(pydantic.BaseModel, extra="allow"):
         """The context length before RoPE scaling, from the first key that has it, in transformers' order."""
         return (
             self.original_max_position_embeddings
-            or self._rope.original_max_position_embeddings
+            or self.rope.original_max_position_embeddings
             or self.max_position_embeddings
         )
 
@@ -208,14 +201,8 @@ class Config(pydantic.BaseModel, extra="allow"):
         return EMBEDDING if self.tie_word_embeddings else HEAD
 
     def frequencies(self) -> NDArray[np.float32]:
-        """RoPE's inverse frequencies, (dim / 2,). They are rounded to float32, as in the models' training."""
-        rope = self._rope
-        unscaled: Any = (rope.rope_theta or self.rope_theta) ** -(np.arange(0, self.dim, 2) / self.dim)
-        unscaled_share = float(rope.rope_type == "default")
-        if rope.rope_type == "llama3":  # low frequencies are scaled, and high ones are not
-            periods = self._trained_length * unscaled / (2 * math.pi)
-            unscaled_share = np.interp(periods, (rope.low_freq_factor, rope.high_freq_factor), (0, 1))
-        return np.asarray(unscaled * (unscaled_share + (1 - unscaled_share) / rope.factor), np.float32)
+        """RoPE's inverse frequencies, (dim / 2,)."""
+        return self.rope.frequencies(self.rope.rope_theta or self.rope_theta, self.dim, self._trained_length)
 
     def shapes(self, block: int) -> Shapes:
         """The parameters of a block, in the order of their use. Block 0 is the embedding; the last is the LM head."""
@@ -238,8 +225,10 @@ class Config(pydantic.BaseModel, extra="allow"):
             shapes[f"{norm}_layernorm.weight"] = (hidden,)
             for name, shape in matrices.items():
                 shapes[f"{part}.{name}_proj.weight"] = shape
-                if bias:
+                if bias or (self.model_type == "qwen2" and name in ("q", "k", "v")):
                     shapes[f"{part}.{name}_proj.bias"] = shape[:1]
+                if self.has_head_norms and name in ("q", "k"):
+                    shapes[f"{part}.{name}_norm.weight"] = (self.dim,)
         return {f"model.layers.{block - 1}.{name}": shape for name, shape in shapes.items()}
 
     def weights(self, folder: Path) -> Weights:
@@ -258,6 +247,19 @@ class Config(pydantic.BaseModel, extra="allow"):
             elif not name.endswith("rotary_emb.inv_freq"):  # transformers too computes these anew
                 raise hp.InputError(f"{folder} holds {name}, which its config.json has no use for")
         return weights
+
+
+def _with_qwen_windows(keys: dict[str, Any]) -> dict[str, Any]:
+    """A Qwen says in two keys of its own which layers have a window."""
+    first = keys.pop("max_window_layers", _QWEN_FULL_LAYERS)
+    if not keys.pop("use_sliding_window", False):
+        keys["sliding_window"] = None
+    layers = keys.get("num_hidden_layers")
+    if keys["sliding_window"] and keys.get("layer_types") is None and isinstance(layers, int):
+        if not isinstance(first, int):
+            raise ValueError(f"max_window_layers must be a whole number, not {first!r:.40}")
+        keys["layer_types"] = ["full_attention" if n < first else "sliding_attention" for n in range(min(layers, 1000))]
+    return keys
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

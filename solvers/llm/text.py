@@ -1,31 +1,36 @@
-"""From a text to batches of tokens."""
+"""From a plain text to its tokens."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 import hpcpar as hp
-from hpcpar.io.tabular.text import open_text
+from hpcpar.io.tabular.text import open_text, refuse_larger
 
 Ids = NDArray[np.int32]
 
 LARGEST = 1 << 30
-"""The bytes of a text. Every rank holds its tokens."""
+"""The bytes of a text."""
 _PIECE = 1 << 20
 """The characters that are tokenized at once, which takes over a hundred bytes for each."""
 _LAST_WORD_END = re.compile(r"(?s).*\S(?=\s)")
 
+_SEAMS = [re.compile(rb"(?<=[!-~]) (?=[!-~])"), re.compile(rb"(?<=\n)\S"), re.compile(rb"[^\x80-\xbf\n]")]
+"""Where a piece may begin, the best first: at a space between words, at a line, or at any character."""
+_SEAM_SEARCH = 1 << 16
+
+_LINES_SUFFIXES = ".jsonl", ".ndjson"
 _DATA_SUFFIXES = {
     ".json": "JSON",
-    ".jsonl": "JSON Lines",
-    ".ndjson": "JSON Lines",
     ".csv": "CSV",
     ".tsv": "TSV",
     ".parquet": "Parquet",
@@ -49,17 +54,76 @@ _HEADER_LINES = 5
 
 def encode(tokenizer: Any, text: str, vocabulary: int, *, first: bool = True) -> Ids:
     """A text's ids. The `first` part of a text gets the tokenizer's special tokens, such as BOS."""
-    ids = np.array(tokenizer.encode(text, add_special_tokens=first).ids, np.int32)
+    return checked(tokenizer.encode(text, add_special_tokens=first).ids, vocabulary)
+
+
+def checked(tokens: list[int], vocabulary: int) -> Ids:
+    """The tokenizer's ids, if the model has them all."""
+    ids = np.array(tokens, np.int32)
     if ids.max(initial=0) >= vocabulary:
         raise hp.InputError(f"the tokenizer gives the id {ids.max()}, and the model has only {vocabulary} tokens")
     return ids
 
 
-def read(path: Path, tokenizer: Any, vocabulary: int) -> Ids:
-    """A file's tokens. A long one is tokenized in chunks, which end where words do."""
+def is_json_lines(path: Path) -> bool:
+    """Whether a file's name or its lines say so. `InputError` for a data set in another format."""
+    if not path.is_file():  # a pipe can be read only once
+        with contextlib.nullcontext() if path.is_fifo() else open_text(path):
+            return False
+    if path.suffix.lower() in _LINES_SUFFIXES:
+        return True
+    with open_text(path) as file:
+        head = file.read(1 << 20)
+    kind = _DATA_SUFFIXES.get(path.suffix.lower()) or _kind_of_records(head)
+    if kind and "JSON" in kind and re.search(r'(?m)^\{.*\}\s*$|\A\s*\{ *"', head) and not head.lstrip().startswith("["):
+        return True
+    if kind:
+        raise _data_set(path, kind)
+    return False
+
+
+def read_share(world: hp.World, path: Path, tokenizer: Any, vocabulary: int) -> Ids:
+    """This rank's run of a file's tokens. The pieces that are tokenized do not depend on the ranks. Collective."""
+    chunks = [np.zeros(0, np.int32)]
+    is_regular = world.broadcast(path.is_file())
+    with world.together(f"read {path}"):
+        if is_regular:
+            refuse_larger(path, LARGEST)
+            pieces = -(-path.stat().st_size // _PIECE)
+            with path.open("rb") as file:
+                for n in range(pieces * world.rank // world.size, pieces * (world.rank + 1) // world.size):
+                    chunks.append(encode(tokenizer, _piece(path, file, n), vocabulary, first=n == 0))
+        elif world.rank == 0:
+            chunks.append(read(path, tokenizer, vocabulary))
+    return np.concatenate(chunks)
+
+
+def _piece(path: Path, file: BinaryIO, number: int) -> str:
+    """The characters from the first seam after a multiple of `_PIECE` bytes to the first after the next."""
+
+    def seam(position: int) -> int:
+        if position == 0:
+            return 0
+        file.seek(position - 1)
+        near = file.read(_SEAM_SEARCH)
+        found = (match.start() for pattern in _SEAMS if (match := pattern.search(near, 1)))
+        return position - 1 + next(found, max(len(near), 1))
+
+    start = seam(number * _PIECE)
+    stop = seam((number + 1) * _PIECE)
+    file.seek(start)
+    data = file.read(stop - start)
+    with contextlib.suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return io.TextIOWrapper(io.BytesIO(data), "utf-8" if number else "utf-8-sig").read()
+    raise _not_text(path)
+
+
+def read(path: Path, tokenizer: Any, vocabulary: int, *, checks: bool = True) -> Ids:
+    """All of a file's tokens, in chunks that end where words do. Without `checks`, any file is taken as text."""
     chunks: list[Ids] = []
     rest = ""
-    for more in _plain_text(path):
+    for more in _plain_text(path, checks):
         text = rest + more
         end = word_end.end() if len(more) == _PIECE and (word_end := _LAST_WORD_END.match(text)) else len(text)
         chunks.append(encode(tokenizer, text[:end], vocabulary, first=not chunks))
@@ -67,26 +131,27 @@ def read(path: Path, tokenizer: Any, vocabulary: int) -> Ids:
     return np.concatenate([*chunks, encode(tokenizer, rest, vocabulary, first=False)])
 
 
-def _plain_text(path: Path) -> Iterator[str]:
-    """A file's characters, `_PIECE` at a time. `InputError` if it is anything but plain text."""
-    if kind := _DATA_SUFFIXES.get(path.suffix.lower()):
-        raise _data_set(path, kind)
-    not_text = f"{path} is binary, or in another encoding than UTF-8; save it as UTF-8 text"
+def _plain_text(path: Path, checks: bool) -> Iterator[str]:
+    """A file's characters, `_PIECE` at a time."""
     total = 0
     with open_text(path, LARGEST) as file:
-        file.reconfigure(errors="strict")  # type: ignore[attr-defined]
+        file.reconfigure(errors="strict" if checks else "replace")  # type: ignore[attr-defined]
         try:
             while more := file.read(_PIECE):
                 if "\0" in more:
-                    raise hp.InputError(not_text)
-                if total == 0 and (kind := _kind_of_records(more)):
+                    raise _not_text(path)
+                if checks and total == 0 and (kind := _kind_of_records(more)):
                     raise _data_set(path, kind)
                 total += len(more)
                 if total > LARGEST:
                     raise hp.InputError(f"{path} is endless, or longer than the {LARGEST:,} characters that it may be")
                 yield more
         except UnicodeDecodeError as error:
-            raise hp.InputError(not_text) from error
+            raise _not_text(path) from error
+
+
+def _not_text(path: Path) -> hp.InputError:
+    return hp.InputError(f"{path} is binary, or in another encoding than UTF-8; save it as UTF-8 text")
 
 
 def _kind_of_records(head: str) -> str | None:
@@ -94,7 +159,7 @@ def _kind_of_records(head: str) -> str | None:
     lines = [line for line in head.split("\n") if line.strip()]
     records = sum(_JSON.match(line) is not None for line in lines)
     if _JSON.match(head) or 2 * records > len(lines):
-        return "JSON or JSON Lines"
+        return "JSON"
     return "CSV" if any(map(_is_header, lines[:_HEADER_LINES])) else None
 
 
@@ -106,13 +171,14 @@ def _is_header(line: str) -> bool:
 
 def _data_set(path: Path, kind: str) -> hp.InputError:
     return hp.InputError(
-        f"{path} looks like a data set in {kind}. Only plain text can be trained on: chats, prompts with completions "
-        "and other records are not implemented. Write the text that the model is to learn into a .txt file"
+        f"{path} looks like a data set in {kind}. Give plain text, or a file of JSON Lines, which has one object on "
+        'each line, such as {"prompt": "...", "completion": "..."}'
     )
 
 
 @functools.lru_cache(2)
-def _order(windows: int, seed: int | None, epoch: int) -> NDArray[np.int64]:
+def order(windows: int, seed: int | None, epoch: int) -> NDArray[np.int64]:
+    """The order of so many rows in an epoch."""
     return np.arange(windows) if seed is None else np.random.default_rng([seed, epoch]).permutation(windows)
 
 
@@ -120,4 +186,4 @@ def batch(tokens: Ids, step: int, rows: int, length: int, seed: int | None) -> I
     """A step's (rows, length). The text starts again when it runs out, and with a seed in a new order each time."""
     windows = tokens[: len(tokens) // length * length].reshape(-1, length)
     places = (divmod(n, len(windows)) for n in range(step * rows, (step + 1) * rows))
-    return windows[[_order(len(windows), seed, epoch)[n] for epoch, n in places]]
+    return windows[[order(len(windows), seed, epoch)[n] for epoch, n in places]]

@@ -18,6 +18,7 @@ IDS = [5, 9, 1, 30, 7, 7, 12, 4, 22, 18, 2, 11]
 ABSENT = object()
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 3}
 MIXED = ["sliding_attention", "full_attention", "full_attention", "sliding_attention"]
 SIZES = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 16}
@@ -57,6 +58,10 @@ CHANGES = {
     "rope_scaling hides rope_parameters": {"rope_scaling": LINEAR, "rope_parameters": LLAMA3},
     "an empty rope_scaling does not": {"rope_scaling": {}, "rope_parameters": LINEAR},
     "the inner theta wins": {"rope_parameters": {"rope_theta": 30.0}, "rope_theta": 5.0, "partial_rotary_factor": 1.0},
+    "yarn": {"rope_scaling": YARN, "max_position_embeddings": 40},
+    "yarn's own ramp": {"rope_scaling": YARN | {"beta_fast": 300, "beta_slow": 0.5, "truncate": False}},
+    "yarn's attention_factor": {"rope_scaling": YARN | {"attention_factor": 1.7, "mscale": 2, "mscale_all_dim": 1}},
+    "yarn's mscale": {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
     "rms_norm_eps": {"rms_norm_eps": 0.5},
 }
 
@@ -75,12 +80,15 @@ def test_training_gives_each_layer_its_window(world, model, tmp_path):
     np.testing.assert_allclose(found["losses"], torch_losses(load(model), ids, 2, 2, 9, 3e-3), atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "ministral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "ministral", "qwen2", "qwen3"])
 def test_the_defaults_and_all_keys_of_transformers(tmp_path, kind):
-    theirs = transformers.AutoConfig.for_model(kind, **SIZES)
-    for text in json.dumps(SIZES | {"model_type": kind}), theirs.to_json_string(use_diff=False):
+    sizes = SIZES | {"num_attention_heads": 32}
+    theirs = transformers.AutoConfig.for_model(kind, **sizes)
+    for text in json.dumps(sizes | {"model_type": kind}), theirs.to_json_string(use_diff=False):
         (tmp_path / "config.json").write_text(text)
         ours = Config.read(tmp_path)
+        assert not any(ours.model_extra.values())
+        assert ours.dim == (getattr(theirs, "head_dim", None) or 2)
         assert ours.key_heads == theirs.num_key_value_heads
         assert ours.window(0) == getattr(theirs, "sliding_window", None)
         for key in "rms_norm_eps", "max_position_embeddings", "tie_word_embeddings", "eos_token_id", "pad_token_id":

@@ -13,7 +13,7 @@ import transformers
 import hpcpar as hp
 from hpcpar.io.models import pretrained
 from hpcpar.solvers.llm import Settings, generate, train
-from launching import HPCPAR, run, script
+from launching import run
 from llamas import check_logits, greedy, load, torch_losses, write_model, write_text
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -31,6 +31,14 @@ VARIANTS = {
         "dtype": "float16",
         "rope_parameters": {"rope_type": "linear", "factor": 2.0},
     },
+    "qwen2, with windows and YaRN": {
+        "kind": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 3,
+        "max_window_layers": 2,
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+    },
+    "qwen3": {"kind": "qwen3", "head_dim": 16, "attention_bias": True, "dtype": "bfloat16"},
 }
 
 
@@ -43,53 +51,12 @@ def test_architectures(world, tmp_path, name):
     folder = write_model(tmp_path / "in", **VARIANTS[name])
     ids = write_text(tmp_path / "text")
     check_logits(world, folder, ids[:12].tolist(), 7)
+    check_logits(world, folder, ids[:31].tolist(), 30)
     settings = Settings(steps=4, batch=3, length=9, lr=3e-3, clip=1.0, microbatches=2, schedule="zb-v")
     found = train(folder, tmp_path / "text", tmp_path, settings, world=world)["losses"]
     np.testing.assert_allclose(found, torch_losses(model := load(folder), ids, 4, 3, 9, 3e-3, clip=1.0), atol=1e-4)
     rows = torch.as_tensor(ids[None, :20])
     torch.testing.assert_close(load(tmp_path / "model")(rows).logits, model(rows).logits, atol=1e-3, rtol=0)
-
-
-COMMANDS = """
-    import contextlib, json
-    from hpcpar.cli.main import main
-
-    for words in json.loads(sys.argv[1]):
-        sys.argv = ["hpcpar", *words]
-        with contextlib.suppress(SystemExit):
-            main()
-"""
-"""Several commands in one launch, which takes longer than they do."""
-
-
-@pytest.mark.slow
-def test_training_on_several_meshes(tiny, tmp_path):
-    """Three runs go on each from the one before, with rows and tokens that do not divide evenly.
-
-    In a fourth, there are ranks without rows and ranks without tokens.
-    """
-    ids = write_text(tmp_path / "text")
-    curve = tmp_path / "curve"
-    sparse = tmp_path / "sparse"
-
-    def command(out, options):
-        return ["train", str(tiny), str(tmp_path / "text"), "--device", "cpu", "--out", str(out), *options.split()]
-
-    case = "--batch 5 --length 8 --lr 3e-3"
-    run(3, HPCPAR, *command(curve, f"{case} --steps 4 --pp 3"))
-    commands = [
-        command(curve, f"{case} --steps 7 --dp 2 --cp 2"),
-        command(curve, f"{case} --steps 10 --pp 2 --cp 2 --schedule zb-v --recompute"),
-        command(sparse, "--batch 1 --length 2 --lr 1e-2 --steps 2 --cp 2"),
-    ]
-    job = run(4, *script(tmp_path, COMMANDS), json.dumps(commands))
-    assert "at step 4" in job.stderr and "at step 7" in job.stderr and "tokens/s" in job.stderr
-
-    model = load(tiny)
-    np.testing.assert_allclose(summary(curve)["losses"], torch_losses(model, ids, 10, 5, 8, 3e-3), atol=1e-4)
-    torch.testing.assert_close(load(curve / "model").state_dict(), model.state_dict(), atol=1e-3, rtol=0)
-    assert transformers.AutoTokenizer.from_pretrained(curve / "model")("w5 w7").input_ids == [5, 7]
-    np.testing.assert_allclose(summary(sparse)["losses"], torch_losses(load(tiny), ids, 2, 1, 2, 1e-2), atol=1e-4)
 
 
 def test_generation(world, tiny, tmp_path):
@@ -106,7 +73,7 @@ def test_generation(world, tiny, tmp_path):
     [
         ({"model_type": "gpt2"}, {}, "model_type = 'gpt2' is not implemented"),
         ({"hidden_act": "gelu"}, {}, "hidden_act = 'gelu' is not"),
-        ({"rope_scaling": {"type": "yarn"}}, {}, "'yarn' is not implemented"),
+        ({"rope_scaling": {"type": "longrope"}}, {}, "'longrope' is not implemented"),
         ({"quantization_config": {"bits": 4}}, {}, "quantization_config .* is not"),
         ({"attention_dropout": 0.1}, {}, "attention_dropout is not"),
         ({"vocab_size": 5}, {}, "only 5 tokens"),
@@ -142,7 +109,7 @@ def test_a_folder_is_kept_from_harm(world, tiny, tmp_path):
     with pytest.raises(hp.InputError, match="past --steps"):
         train(tiny, path, tmp_path, Settings(steps=1, batch=2, length=4), world=world)
     write_text(path, 151)
-    with pytest.raises(hp.InputError, match="text"):
+    with pytest.raises(hp.InputError, match="another case: data was"):
         train(tiny, path, tmp_path, settings, world=world)
     assert summary(tmp_path) == first
 

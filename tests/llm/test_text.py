@@ -1,4 +1,4 @@
-"""Only plain text is trained on."""
+"""Plain text, and files that are neither that nor JSON Lines."""
 
 import gzip
 import json
@@ -19,13 +19,9 @@ PAIRS = [{"prompt": "w1", "completion": "w2"}] * 20
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("chat.jsonl", CHATS, "in JSON Lines"),
-        ("CHAT.JSONL", CHATS, "in JSON Lines"),
-        ("chat.txt", CHATS, "JSON Lines"),
-        ("windows", "\ufeff\r\n" + CHATS.replace("\n", "\r\n\r\n"), "JSON Lines"),
-        ("titled", "# My chats\n" + CHATS, "JSON Lines"),
-        ("printed", f"{CHAT}\n" * 20, "JSON Lines"),
-        ("turns", (json.dumps(CHAT["messages"]) + "\n") * 20, "JSON Lines"),
+        ("titled", "# My chats\n" + CHATS, "line 1: it is no JSON"),
+        ("printed", f"{CHAT}\n" * 20, "line 1: it is no JSON"),
+        ("turns", (json.dumps(CHAT["messages"]) + "\n") * 20, "in JSON"),
         ("one line", json.dumps(PAIRS), "JSON"),
         ("indented", json.dumps(PAIRS, indent=2), "JSON"),
         ("object", json.dumps({"train": PAIRS}, indent=2), "JSON"),
@@ -66,10 +62,11 @@ def test_what_is_no_plain_text(world, tiny, tmp_path, name, content, message):
         'A request is\n\n{"text": "w1"}\n\nand its answer is w2.',
     ],
 )
-def test_prose_that_resembles_records(tiny, tmp_path, content):
+def test_prose_that_resembles_records(world, tiny, tmp_path, content):
     (tmp_path / "book.txt").write_text(content, "utf-8")
     tokenizer = pretrained.read_tokenizer(tiny)
-    assert text.read(tmp_path / "book.txt", tokenizer, 40).tolist() == tokenizer.encode(content).ids
+    assert not text.is_json_lines(tmp_path / "book.txt")
+    assert text.read_share(world, tmp_path / "book.txt", tokenizer, 40).tolist() == tokenizer.encode(content).ids
 
 
 def test_a_long_text_and_its_batches(tiny, tmp_path, monkeypatch):
@@ -78,3 +75,12 @@ def test_a_long_text_and_its_batches(tiny, tmp_path, monkeypatch):
     np.testing.assert_equal(text.read(tmp_path / "text", pretrained.read_tokenizer(tiny), 40), ids)
     epochs = np.concatenate([text.batch(np.arange(20), step, 4, 3, seed=1) for step in range(3)])[:, 0].reshape(2, 6)
     assert np.sort(epochs).tolist() == [[0, 3, 6, 9, 12, 15]] * 2 and epochs[0].tolist() != epochs[1].tolist()
+
+
+@pytest.mark.parametrize("piece", [5, 16, 1000])
+def test_pieces_have_the_tokens_of_the_whole(world, chatty, tmp_path, monkeypatch, piece):
+    monkeypatch.setattr(text, "_PIECE", piece)
+    content = "ab c 津波 ab\n\n1. a\t\tcafé  c ab c" * 7
+    (tmp_path / "text").write_bytes(content.replace("\n", "\r\n").encode("utf-8-sig"))
+    tokenizer = pretrained.read_tokenizer(chatty)
+    assert text.read_share(world, tmp_path / "text", tokenizer, 1000).tolist() == tokenizer.encode(content).ids

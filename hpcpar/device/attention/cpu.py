@@ -14,7 +14,7 @@ from hpcpar.compiler import backend
 from hpcpar.compiler.vectors import BYTES
 from hpcpar.core import clock
 from hpcpar.core.arrays import Array
-from hpcpar.device.attention import tiles
+from hpcpar.device.attention import decoding, tiles
 from hpcpar.device.attention.interface import Scoring, SoftmaxState
 from hpcpar.device.attention.tiles import TILE, Scratch
 
@@ -23,7 +23,9 @@ _BAND_BYTES = 5 << 17
 _PAIRS_PER_THREAD = 1 << 16
 """Fewer pairs of a query and a key than this are not worth waking a thread."""
 
-_FORWARD, _BACKWARD, _BOUND_TILES = backend.loops().compile_together(tiles.forward, tiles.backward, tiles.bound_tiles)
+_FORWARD, _BACKWARD, _BOUND_TILES, _DECODE = backend.loops().compile_together(
+    tiles.forward, tiles.backward, tiles.bound_tiles, decoding.decode
+)
 _versions: dict[Any, Any] = {}
 
 
@@ -34,9 +36,9 @@ def _any_layout_type(value: Any, writable: bool) -> Any:
     return numba.types.Tuple([_any_layout_type(member, writable) for member in value])
 
 
-def _compiled(function: Any, s: Scratch, scoring: Scoring, task: Any, queries: Any, keys: Any, results: Any) -> Any:
+def _compiled(function: Any, s: Any, scoring: Scoring, task: Any, queries: Any, keys: Any, results: Any) -> Any:
     """The function for such arguments. It is compiled once for each precision, whatever the arrays' strides."""
-    if (key := (function, s.ones.dtype)) not in _versions:
+    if (key := (function, s[-1].dtype)) not in _versions:
         arrays = _any_layout_type(queries, False), _any_layout_type(keys, False), _any_layout_type(results, True)
         with clock.span("compile", "compile"):
             _versions[key] = function.compile((*map(numba.typeof, (s, scoring, task)), *arrays))
@@ -59,7 +61,7 @@ def _scratch(device: Any, thread: int, dtype: np.dtype[Any], dim: int, value_dim
         (band, tiles.STATISTICS, TILE),
         *[(band, widest, TILE)] * 2,
         (band * backward, widest, TILE),
-        *[(band if backward else 1, TILE, padded)] * 2,
+        *[(band * backward, TILE, padded)] * 2,
         *[(TILE, widest)] * 2,
         *[(TILE, TILE)] * 2,
         (max(TILE, padded),),
@@ -68,6 +70,16 @@ def _scratch(device: Any, thread: int, dtype: np.dtype[Any], dim: int, value_dim
     bounds = np.zeros((band, tiles.BOUNDS), np.int64)
     scratch = Scratch(token_info, bounds, *(device.zeros(shape, dtype) for shape in shapes))
     scratch.ones[:] = 1
+    return scratch
+
+
+@functools.lru_cache(maxsize=1024)
+def _decoding_scratch(device: Any, thread: int, dtype: np.dtype[Any], dim: int, value_dim: int) -> tuple[Array, ...]:
+    """The queries, the scores, the results and the statistics."""
+    rows = decoding.MOST_ROWS
+    shapes = (rows, dim), (rows, decoding.KEYS + BYTES), (rows, value_dim), (decoding.STATISTICS, max(value_dim, BYTES))
+    scratch = tuple(device.zeros(shape, dtype) for shape in shapes)
+    scratch[-1][decoding.ONES] = 1
     return scratch
 
 
@@ -86,6 +98,29 @@ class OnCpu:
         heads = q.shape[0] * k.shape[1]
         few_rows = q.shape[1] // k.shape[1] * q.shape[2] <= TILE
         return threads // int(np.gcd(threads, heads)) if few_rows and heads < 4 * threads else 1
+
+    def decode(self, scoring: Scoring, queries: tuple[Array, ...], keys: tuple[Array, ...]) -> Any:
+        q = queries[1]
+        _, k, v = keys
+        batch, heads, tokens, dim = q.shape
+        value_dim = v.shape[3]
+        lanes = BYTES // q.itemsize
+        has_few_rows = heads // k.shape[1] * tokens <= min(lanes, decoding.MOST_ROWS)
+        if not has_few_rows or dim % lanes or value_dim % lanes or not k.strides[3] == v.strides[3] == q.itemsize:
+            return None
+        threads = self._threads(q, k) if self._device.threads > 1 else 1
+        shape = self.num_splits(q, k) if threads > 1 else 1, batch, heads, tokens
+        out, lse = outputs = np.empty((*shape, value_dim), q.dtype), np.empty(shape)
+        scratch = _decoding_scratch(self._device, 0, q.dtype, dim, value_dim)
+        compiled = _compiled(_DECODE, scratch, scoring, (0, threads), queries, keys, outputs)
+        if threads == 1:
+            compiled(scratch, scoring, (0, 1), queries, keys, outputs)
+        else:
+            scratches = [_decoding_scratch(self._device, n, q.dtype, dim, value_dim) for n in range(threads)]
+            self._device._in_parallel(
+                lambda n: compiled(scratches[n], scoring, (n, threads), queries, keys, outputs), range(threads)
+            )
+        return (out[0], lse[0]) if len(out) == 1 else _merge_stacked(out, lse)
 
     def forward(
         self, scoring: Scoring, queries: tuple[Array, ...], keys: tuple[Array, ...], state: SoftmaxState

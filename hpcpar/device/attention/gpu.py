@@ -169,6 +169,9 @@ class OnGpu:
         wanted = _BLOCKS_PER_PROCESSOR * _properties(self._index)["multiProcessorCount"]
         return int(max(1, min(wanted // blocks, k.shape[2] // (64 * _TILES_PER_SPLIT))))
 
+    def decode(self, scoring: Scoring, queries: tuple[Array, ...], keys: tuple[Array, ...]) -> None:
+        return None
+
     def forward(
         self, scoring: Scoring, queries: tuple[Array, ...], keys: tuple[Array, ...], state: SoftmaxState
     ) -> None:

@@ -53,6 +53,11 @@ class Kernels(Protocol):
     def num_splits(self, q: Array, k: Array) -> int:
         """Into how many splits to cut the keys (Flash-Decoding), where the queries alone leave the device idle."""
 
+    def decode(
+        self, scoring: Scoring, queries: tuple[Array, ...], keys: tuple[Array, ...]
+    ) -> tuple[Array, Array] | None:
+        """What `forward` and `finish` give, by a shorter way for a few queries; or None if there is none for these."""
+
     def forward(
         self, scoring: Scoring, queries: tuple[Array, ...], keys: tuple[Array, ...], state: SoftmaxState
     ) -> None:

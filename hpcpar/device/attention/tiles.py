@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcpar.compiler.matmul import product
-from hpcpar.compiler.vectors import exp, lanes, larger, load, prefetch, store, sum_of_lanes
+from hpcpar.compiler.vectors import exp, lanes, larger, load, prefetch_row, store
 from hpcpar.core.arrays import Array
 from hpcpar.device.attention.interface import FAR, Scoring
 
@@ -32,7 +32,7 @@ _ROW_MAX, _ROW_SUM, _RESCALE, _LSE, _DELTA, _ZERO, STATISTICS = range(7)
 class Scratch(NamedTuple):
     """One thread's memory. The arrays up to `dout` have a first axis over the band's tiles.
 
-    `q` and `dout` have a query in each row. When decoding, the forward pass keeps its results in `dout`.
+    `q` and `dout` have a query in each row.
     """
 
     token_info: Array
@@ -169,8 +169,7 @@ def _must_copy(k: Array, v: Array, key_bounds: Array, u: int, tiles: int) -> boo
 def _prefetch_tile(array: Array, tile: int, t: int, tiles: int) -> None:
     """Prefetch share `t` of `tiles` of a tile of keys."""
     for j in range(tile * TILE + TILE * t // tiles, tile * TILE + TILE * (t + 1) // tiles):
-        for d in range(0, array.shape[1], 64 // array.itemsize):
-            prefetch(array, j, d)
+        prefetch_row(array, j)
 
 
 def _softmax(scores: Array, keys: int, rows: int, statistics: Array) -> None:
@@ -197,26 +196,6 @@ def _softmax(scores: Array, keys: int, rows: int, statistics: Array) -> None:
         store(statistics, _RESCALE, i, rescale)
 
 
-def _is_decoding(rows: int, k: Array, v: Array) -> bool:
-    """Whether the queries are too few to fill a vector, as in decoding, and vectors can lie along dim instead."""
-    whole = k.shape[1] % lanes(k) == 0 and v.shape[1] % lanes(v) == 0
-    return bool(2 * rows <= lanes(k) and whole and k.strides[1] == v.strides[1] == k.itemsize)
-
-
-def _decoding_scores(scores: Array, k: Array, v: Array, keys: int, q: Array, rows: int, dim: int) -> None:
-    """This is memory-bound, so it prefetches as it goes: this tile's values, and the next tile's keys."""
-    for j in range(keys):
-        for d in range(0, dim, 64 // k.itemsize):
-            prefetch(k, j + TILE, d)
-        for d in range(0, v.shape[1], 64 // v.itemsize):
-            prefetch(v, j, d)
-        for i in range(rows):
-            total = load(k, j, 0) * load(q, i, 0)
-            for d in range(lanes(k), dim, lanes(k)):
-                total = total + load(k, j, d) * load(q, i, d)
-            scores[j, i] = sum_of_lanes(total)
-
-
 def forward(
     s: Scratch,
     scoring: Scoring,
@@ -238,21 +217,16 @@ def forward(
     u = _next_key_tile(scoring, s.bounds, tiles, key_bounds, split, splits)
     if u < 0:
         return
-    decoding = _is_decoding(last - first, k, v)
     for t in range(tiles):
         row = first + t * TILE
         rows = min(TILE, last - first - t * TILE)
-        _gather(s.q[0] if decoding else s.q_columns[t].T, q, q.dtype.type(scoring.scale), row, rows, s.token_info[t, 1])
+        _gather(s.q_columns[t].T, q, q.dtype.type(scoring.scale), row, rows, s.token_info[t, 1])
         for i in range(rows):
             s.statistics[t, _ROW_MAX, i] = row_max[(row + i) % group, (row + i) // group]
             s.statistics[t, _ROW_SUM, i] = 0
         for d in range(value_dim):
             for i in range(TILE):
                 s.results[t, d, i] = 0
-    decoding_results = s.dout[0]
-    for i in range(decoding * (last - first)):
-        for d in range(value_dim):
-            decoding_results[i, d] = 0
     while u >= 0:
         start = u * TILE
         count = min(TILE, len(k) - u * TILE)
@@ -270,22 +244,13 @@ def forward(
                 continue
             rows = min(TILE, last - first - t * TILE)
             columns = -(-rows // width) * width
-            if decoding:
-                _decoding_scores(s.scores, k_tile, v_tile, count, s.q[0], rows, dim)
-            else:
-                _prefetch_tile(k, next_tile, t, tiles)
-                product(s.scores, k_tile, s.q_columns[t], None, (count, columns, dim))
+            _prefetch_tile(k, next_tile, t, tiles)
+            product(s.scores, k_tile, s.q_columns[t], None, (count, columns, dim))
             if tile_mask == _PARTIAL:
                 _apply_mask(scoring, s.scores, s.token_info[t], rows, key_info, start, count)
             _softmax(s.scores, count, rows, s.statistics[t])
-            if decoding:
-                for i in range(rows):
-                    for d in range(value_dim):
-                        decoding_results[i, d] *= s.statistics[t, _RESCALE, i]
-                product(decoding_results, s.scores.T, v_tile, s.ones, (rows, value_dim, count))
-            else:
-                _prefetch_tile(v, next_tile, t, tiles)
-                product(s.results[t], v_tile.T, s.scores, s.statistics[t, _RESCALE], (value_dim, columns, count))
+            _prefetch_tile(v, next_tile, t, tiles)
+            product(s.results[t], v_tile.T, s.scores, s.statistics[t, _RESCALE], (value_dim, columns, count))
         u = next_tile
     for r in range(last - first):
         t = r // TILE
@@ -296,7 +261,7 @@ def forward(
         row_max[head, token] = s.statistics[t, _ROW_MAX, i]
         row_sum[head, token] = row_sum[head, token] * rescale + s.statistics[t, _ROW_SUM, i]
         target = values[head, token]
-        source = decoding_results[i] if decoding else s.results[t, :, i]
+        source = s.results[t, :, i]
         for d in range(value_dim):
             target[d] = target[d] * rescale + source[d]
 

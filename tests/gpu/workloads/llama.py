@@ -7,8 +7,8 @@ import safetensors.numpy
 
 from hpcpar.solvers.llm import Settings, generate, train
 from hpcpar.solvers.llm.config import Config
-from hpcpar.solvers.llm.generation import Decoder
-from hpcpar.solvers.llm.training import Trainer
+from hpcpar.solvers.llm.decoder import Decoder
+from hpcpar.solvers.llm.trainer import Trainer
 from llamas import write_model, write_text
 from workloads import Step
 
