@@ -4,16 +4,14 @@ import collections
 import functools
 import os
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import HERE, Rows, best, ours, peak_megabytes
+from harness import Rows, best, ours
 
 import hpcpar as hp
 from hpcpar.pipeline import Pipeline, make_schedule, simulate
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MICROBATCHES = 4
 
 
@@ -80,50 +78,4 @@ def schedules() -> Rows:
         yield "its idle share", f"{idle:.0%}", f"simulated: {simulated:.0%}", f"{100 * (idle - simulated):+.0f} points"
 
 
-def time_training(world: hp.World, batch: int, length: int) -> dict[str, float]:
-    import torch
-
-    from hpcpar.io.models import pretrained
-    from hpcpar.solvers.llm import Settings, text
-    from hpcpar.solvers.llm.config import Config
-    from hpcpar.solvers.llm.training import Trainer
-    from llamas import load
-
-    config = Config.read(folder := pretrained.locate(world.comm, MODEL, weights=True))
-    tokens = text.read(HERE.parent / "docs/tsunami.md", pretrained.read_tokenizer(folder), config.vocab_size)
-    rows = text.batch(tokens, 0, batch, length, None)
-    model = load(folder).train()
-    trainer = Trainer(world, config, config.weights(folder), Settings(steps=1, batch=batch, length=length))
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    ids = torch.as_tensor(rows).long()
-
-    def step_of_torch() -> None:
-        optimizer.zero_grad()
-        model(ids, labels=ids, use_cache=False).loss.backward()
-        optimizer.step()
-
-    return best(world, {"ours": lambda: trainer.step(rows), "theirs": step_of_torch}, 1, 3)
-
-
-def training() -> Rows:
-    mine, theirs = (2 * 255 / seconds for seconds in ours(1, time_training, 2, 256).values())
-    work = "training SmolLM2-135M, 2 x 256 tokens a step, one core"
-    yield work, f"{mine:.0f} tokens/s", f"transformers: {theirs:.0f} tokens/s", f"{mine / theirs:.2f}x"
-
-
-def measure_training_memory(world: hp.World, folder: str, batch: int, length: int) -> float:
-    from hpcpar.solvers.llm import Settings, train
-
-    settings = Settings(steps=2, batch=batch, length=length, pp=world.size)
-    train(MODEL, HERE.parent / "docs/tsunami.md", Path(folder), settings, world=world, overwrite=True)
-    return peak_megabytes(world)
-
-
-def memory() -> Rows:
-    with tempfile.TemporaryDirectory(dir=HERE.parent) as folder:
-        one, three = (ours(ranks, measure_training_memory, folder, 6, 64) for ranks in (1, 3))
-    work = "its peak memory a rank with `--pp 3`, 6 x 64 tokens, files included"
-    yield work, f"{three:,.0f} MB", f"one rank: {one:,.0f} MB", f"{three / one:.2f}x"
-
-
-BENCHMARKS = {"schedules": schedules, "training": training, "training-memory": memory}
+BENCHMARKS = {"schedules": schedules}

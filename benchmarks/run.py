@@ -7,6 +7,7 @@ import bundle
 import checkpoints
 import elliptic
 import ising
+import language_models
 import launches
 import layer
 import mapping
@@ -23,6 +24,7 @@ import transforms
 
 MODULES = stencils, layer, checkpoints, shallow_water, bundle, tessellation, attention, pipelines, solar, ising
 MODULES += transforms, elliptic, particle_in_cell, mapping, trajectories, starting, planning, launches
+MODULES += (language_models,)
 BENCHMARKS = {name: rows for module in MODULES for name, rows in module.BENCHMARKS.items()}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -132,6 +132,7 @@ class Queue:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._requests: collections.deque[_Request] = collections.deque()
+        self._waiting: collections.deque[tuple[Collective, int]] = collections.deque()
         self._tickets = itertools.count(1)
 
     @classmethod
@@ -141,15 +142,18 @@ class Queue:
 
     @property
     def is_full(self) -> bool:
-        """Whether `start` would wait."""
+        """Whether another collective would have to wait for room."""
         return len(self._requests) == self._capacity
 
     def start(self, collective: Collective) -> int:
-        """Post a collective's first round, once there is room. Returns its ticket, for `wait`."""
-        while self.is_full:
-            self._advance_oldest()
-        self._requests.append(_Request(collective, ticket := next(self._tickets)))
+        """Post a collective's first round, now or once there is room. It never waits. Returns a ticket for `wait`."""
+        self._waiting.append((collective, ticket := next(self._tickets)))
+        self._fill()
         return ticket
+
+    def _fill(self) -> None:
+        while self._waiting and not self.is_full:
+            self._requests.append(_Request(*self._waiting.popleft()))
 
     def wait(self, ticket: int) -> None:
         """Finish the collective with this ticket, and all before it."""
@@ -171,6 +175,7 @@ class Queue:
         self._requests[0].advance()
         if self._requests[0].transfer is None:
             self._requests.popleft()
+            self._fill()
         self._progress_later()
 
     def _progress_later(self) -> None:
@@ -180,6 +185,7 @@ class Queue:
                 request.advance()
             if request.transfer is None:  # it had fewer rounds; those after it go on at the next call
                 self._requests.remove(request)
+                self._fill()
                 return
 
 

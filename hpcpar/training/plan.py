@@ -42,16 +42,16 @@ class Bucket(NamedTuple):
     pieces: list[Piece]
 
 
-def fill_buckets(holders: list[int], owners: list[int], parameters: Iterable[Piece]) -> list[Bucket]:
-    """Buckets of about `BUCKET` elements for whole `parameters`, in their order. A large one is cut into pieces."""
+def fill_buckets(holders: list[int], owners: list[int], parameters: Iterable[Piece], size: int) -> list[Bucket]:
+    """Buckets of about `size` elements for whole `parameters`, in their order. A large one is cut into pieces."""
     buckets: list[Bucket] = []
     room = 0
     for whole in parameters:
-        parts = max(-(-whole.size // BUCKET), 1)
+        parts = max(-(-whole.size // size), 1)
         for part in range(parts):
             if not buckets or whole.size // parts > room:
                 buckets.append(Bucket(holders, owners, []))
-                room = BUCKET
+                room = size
             buckets[-1].pieces.append(whole._replace(part=part, parts=parts))
             room -= whole.size // parts
     return buckets
@@ -75,5 +75,6 @@ def buckets_of(
         names = sorted(held_by[groups]) if len(groups) > 1 else held_by[groups]
         holders = sorted(rank for n in groups for rank in kinds[n][1])
         owners = kinds[min(groups, key=totals.__getitem__)][1]
-        buckets += fill_buckets(holders, owners, (Piece(n, sizes[n], row=(rows or {}).get(n, 1)) for n in names))
+        wholes = (Piece(name, sizes[name], row=(rows or {}).get(name, 1)) for name in names)
+        buckets += fill_buckets(holders, owners, wholes, BUCKET)
     return buckets

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from hpcpar.comm.buffers import asynchronous_progress
 from hpcpar.core.arrays import Array
 from hpcpar.core.errors import InputError
-from hpcpar.training import collectives, residency
+from hpcpar.training import collectives, plan, residency
 from hpcpar.training.placement import Placement
 from hpcpar.training.plan import Bucket, Piece, fill_buckets
 from hpcpar.training.replicas import Parameter
@@ -107,7 +107,8 @@ class Gatherer:
 
     def _buckets(self, arrays: Mapping[str, Array]) -> list[Bucket]:
         ranks = list(range(self._world.size))
-        return fill_buckets(ranks, ranks, (Piece(n, a.size, row=self._placements[n].row) for n, a in arrays.items()))
+        wholes = (Piece(name, array.size, row=self._placements[name].row) for name, array in arrays.items())
+        return fill_buckets(ranks, ranks, wholes, plan.BUCKET // 2)  # their buffers count against a small shard
 
     def _own_rows(self, name: str) -> slice:
         first = self._shards[name].start[0] - self._placements[name].start[0]
