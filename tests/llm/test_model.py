@@ -12,6 +12,7 @@ import transformers
 
 import hpcpar as hp
 from hpcpar.io.models import pretrained
+from hpcpar.io.models.tokenizer import Tokenizer
 from hpcpar.solvers.llm import Settings, generate, train
 from launching import run
 from llamas import check_logits, greedy, load, torch_losses, write_model, write_text
@@ -128,4 +129,9 @@ def test_a_real_model(world):
         pytest.skip(str(error))
     ids = transformers.AutoTokenizer.from_pretrained(folder)(prompt := "A tsunami is a wave that").input_ids
     check_logits(world, folder, ids, 4)
+    for text in "Total:\n\n1. a", "a\t\t1":
+        assert (
+            Tokenizer(folder).backend.encode(text).ids
+            == transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
+        )
     assert generate(folder, prompt, 6, world=world).tokens == greedy(load(folder), ids, 6)
