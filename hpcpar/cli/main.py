@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import sys
 from importlib.metadata import entry_points
 from typing import Annotated
@@ -11,6 +13,8 @@ import typer
 
 import hpcpar as hp
 from hpcpar.comm import excepthook, library
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def _show_version(asked: bool) -> None:
@@ -26,6 +30,9 @@ def _root(version: Annotated[bool, typer.Option("--version", callback=_show_vers
 def main() -> None:
     """Run the command that the arguments name. Only its own module is imported."""
     excepthook.install()
+    # Imports and the compiler make millions of objects that live to the end, and searching them takes a fifth of a run.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     words = sys.argv[1:] or ["--help"]
     commands = {point.name: point for point in entry_points(group="hpcpar.commands")}
     app = typer.Typer(callback=_root, add_completion=False)

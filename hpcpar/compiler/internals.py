@@ -19,7 +19,7 @@ from numba import types
 from hpcpar.compiler import cache
 from hpcpar.core import clock
 
-__all__ = ["cgutils", "populate_array"]
+__all__ = ["cgutils"]
 
 _import_error: ImportError | None = None
 try:
@@ -29,11 +29,10 @@ try:
     from numba.core.dispatcher import Dispatcher
     from numba.core.errors import TypingError
     from numba.core.registry import cpu_target
-    from numba.np.arrayobj import populate_array
+    from numba.core.runtime import rtsys
 except ImportError as error:
     _import_error = error
     cgutils = globals().get("cgutils")
-    populate_array = None
 
 
 def require() -> None:
@@ -50,6 +49,7 @@ def require() -> None:
         JITCPUCodegen: ["_module_pass_manager", "magic_tuple"],
         Compiler: ["compile_extra"],
         CompileResult: ["_reduce", "_rebuild"],
+        type(rtsys): ["initialize"],
         Dispatcher: ["_compile_for_args", "compile"],
     }
     for owner, names in needed.items():
@@ -91,6 +91,13 @@ def distinct_metadata(module: Any) -> Any:
             super().descr(buffer)
 
     return Distinct(module, (), name=str(len(module.metadata)))
+
+
+def populate_array(array: Any, **members: Any) -> None:
+    """Fill an array's structure."""
+    from numba.np import arrayobj  # a process that only loads from the cache does without it
+
+    arrayobj.populate_array(array, **members)
 
 
 def array_value(array: Any) -> Any:
@@ -185,7 +192,7 @@ class DiskCache:
             self.claims.enter_context(entry.claim())
             if (contents := entry.read()) is None:
                 return None
-        context.refresh()
+        rtsys.initialize(context)  # Numba would also load all that only compiling needs, which takes half a second
         return CompileResult._rebuild(context, *pickle.loads(contents))
 
     def save_overload(self, signature: Any, result: Any) -> None:

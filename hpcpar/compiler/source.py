@@ -144,10 +144,16 @@ def scope_of(function: Function) -> dict[str, Any]:
 
 
 def _names(code: types.CodeType, operations: tuple[str, ...]) -> Iterator[str]:
-    yield from (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname in operations)
+    """Those that the operations take, in a function and in all that it defines."""
+    yield from (name for operation, name in _operands(code) if operation in operations)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant, operations)
+
+
+@functools.lru_cache(maxsize=4096)
+def _operands(code: types.CodeType) -> list[tuple[str, str]]:
+    return [(each.opname, each.argval) for each in dis.get_instructions(code) if each.opcode in dis.hasname]
 
 
 def _behavior(code: types.CodeType) -> tuple[Any, ...]:
@@ -167,7 +173,7 @@ def definition_of(function: Function) -> ast.FunctionDef:
         except OSError:
             text = ""
     if found := _definitions(text).get((code.co_name, code.co_firstlineno)):
-        node: ast.FunctionDef = pickle.loads(found)
+        node: ast.FunctionDef = pickle.loads(pickle.dumps(found))  # the fastest way to a fresh copy
         node.decorator_list = []
         node.args.defaults = []
         node.returns = None
@@ -181,7 +187,12 @@ def definition_of(function: Function) -> ast.FunctionDef:
 
 
 @functools.lru_cache(maxsize=16)
-def _definitions(text: str) -> dict[tuple[str, int], bytes]:
-    """A file's functions by name and first line. They are pickled, which is the fastest way to a fresh copy."""
-    functions = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
-    return {(f.name, min([f.lineno, *(d.lineno for d in f.decorator_list)])): pickle.dumps(f) for f in functions}
+def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
+    """A file's functions by name and first line."""
+    found = {}
+    pending: list[ast.AST] = [ast.parse(text)]
+    for node in pending:
+        pending += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+        if isinstance(node, ast.FunctionDef):
+            found[node.name, min([node.lineno, *(d.lineno for d in node.decorator_list)])] = node
+    return found

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from scipy import ndimage
+import scipy
 
 import hpcpar as hp
 from hpcpar import cli
@@ -115,7 +115,7 @@ def _nearest(file: h5py.File, domain: Domain, point: Values, radius: float, wet_
     )
     is_wet = file["max_depth"][window] > wet_depth
     if on_limit and is_wet.size:
-        is_wet &= ~ndimage.binary_erosion(is_wet, border_value=1)
+        is_wet &= ~scipy.ndimage.binary_erosion(is_wet, border_value=1)
     rows, columns = (index + part.start for index, part in zip(np.nonzero(is_wet), window, strict=True))
     distances = np.hypot((rows - center[0]) * size[0], (columns - center[1]) * size[1])
     distances[domain.is_covered(rows, columns)] = math.inf

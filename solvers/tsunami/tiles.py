@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import csgraph
+import scipy.sparse
 
 from hpcpar.io.gridded.raster import Raster, Values
 
@@ -36,8 +36,10 @@ def _touch(tile: Raster, other: Raster) -> bool:
 
 def groups(rasters: Sequence[Raster]) -> list[list[int]]:
     """The numbers of the rasters in each set of two or more tiles. All lie on the lattice of a set's first."""
+    if len(rasters) < 2:
+        return []
     touching = np.array([[_touch(a, b) for b in rasters] for a in rasters])
-    count, labels = csgraph.connected_components(touching, directed=False)
+    count, labels = scipy.sparse.csgraph.connected_components(touching, directed=False)
     connected = (np.flatnonzero(labels == label).tolist() for label in range(count))
     aligned = ([n for n in group if _window(rasters[n], rasters[group[0]])] for group in connected)
     return [group for group in aligned if len(group) > 1]
