@@ -6,7 +6,7 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +54,11 @@ def command(ranks: int, *words: Any) -> None:
     output([programs / "mpiexec", "-n", ranks, programs / "hpcpar", *words, "--device", "cpu"])
 
 
-def ours(ranks: int, function: Callable[..., Any], *args: Any) -> Any:
-    """What `function(world, *args)` returns on so many ranks of one thread each."""
+def ours(ranks: int, function: Callable[..., Any], *args: Any, before: Sequence[str] = ()) -> Any:
+    """What `function(world, *args)` returns on so many ranks of one thread each. `before` goes before mpiexec."""
     mpiexec = Path(sys.executable).with_name("mpiexec")
     words = [__file__, function.__module__, function.__name__, json.dumps(args)]
-    return answer([mpiexec, "-n", ranks, sys.executable, *words])
+    return answer([*before, mpiexec, "-n", ranks, sys.executable, *words])
 
 
 def peer(script: str, *args: Any) -> Any:

@@ -11,6 +11,7 @@ import language_models
 import launches
 import layer
 import mapping
+import overlap
 import particle_in_cell
 import pipelines
 import planning
@@ -24,7 +25,7 @@ import transforms
 
 MODULES = stencils, layer, checkpoints, shallow_water, bundle, tessellation, attention, pipelines, solar, ising
 MODULES += transforms, elliptic, particle_in_cell, mapping, trajectories, starting, planning, launches
-MODULES += (language_models,)
+MODULES += language_models, overlap
 BENCHMARKS = {name: rows for module in MODULES for name, rows in module.BENCHMARKS.items()}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -2,7 +2,7 @@
 
 from hpcpar.cli.attempt import Attempt, RunOptions, earlier_case
 from hpcpar.cli.cases import Solver, run_case
-from hpcpar.cli.figures import figure
+from hpcpar.cli.figures import draws, figure, no_pictures
 from hpcpar.cli.options import Options, command
 from hpcpar.cli.progress import compiling, progress, silence
 from hpcpar.cli.stopping import stopping
@@ -19,9 +19,11 @@ __all__ = [
     "command",
     "compiling",
     "conclude",
+    "draws",
     "earlier_case",
     "earlier_summary",
     "figure",
+    "no_pictures",
     "progress",
     "run_case",
     "silence",

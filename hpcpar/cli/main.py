@@ -13,8 +13,7 @@ import typer
 
 import hpcpar as hp
 from hpcpar.comm import excepthook, library
-
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+from hpcpar.core.garbage import collected_rarely
 
 
 def _show_version(asked: bool) -> None:
@@ -30,14 +29,13 @@ def _root(version: Annotated[bool, typer.Option("--version", callback=_show_vers
 def main() -> None:
     """Run the command that the arguments name. Only its own module is imported."""
     excepthook.install()
-    # Imports and the compiler make millions of objects that live to the end, and searching them takes a fifth of a run.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # the interpreter would search all objects once more as it ends
     words = sys.argv[1:] or ["--help"]
     commands = {point.name: point for point in entry_points(group="hpcpar.commands")}
     app = typer.Typer(callback=_root, add_completion=False)
     for name in [words[0]] if words[0] in commands else sorted(commands):
-        app.command(name)(command := commands[name].load())
+        with collected_rarely():
+            app.command(name)(command := commands[name].load())
         if name == words[0]:  # a command may complete the words, where it takes more than Typer can parse
             words = getattr(command, "complete", list)(words)
     try:

@@ -16,6 +16,8 @@ _SOLAR = {"dim1": "longitude (rad)", "dim2": "colatitude (rad)"}
 
 def draw(path: Path, statistics: Path) -> None:
     """The mean, the spread and the first few exceedances of a two-dimensional map. On one rank."""
+    if not figures.draws(path):
+        return
     with open_for_reading(statistics) as file:
         if file["mean"].ndim != 2:
             return

@@ -17,6 +17,8 @@ import typer
 
 import hpcpar as hp
 from hpcpar.cli.attempt import RunOptions
+from hpcpar.cli.figures import no_pictures
+from hpcpar.cli.progress import announcing_compilation
 from hpcpar.run import signals
 from hpcpar.run.lock import holding
 
@@ -46,6 +48,7 @@ class Options:
     max_wall: Annotated[str | None, typer.Option(metavar="TIME", help="Stop behind a checkpoint by then.")] = None
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="End the job if a rank waits so long.")] = None
     profile: Annotated[bool, typer.Option("--profile", help="Time the ranks, and write DIR/trace.json.")] = False
+    no_picture: Annotated[bool, typer.Option("--no-picture", help="Draw nothing, which saves a second.")] = False
 
     @property
     def run(self) -> RunOptions:
@@ -84,6 +87,8 @@ def command(function: Function | None = None, *, needs_folder: bool = True) -> A
         signals.listen((signal.SIGUSR1,))  # SLURM's warning may come during set-up, or while results are written
         world = options.world
         with contextlib.ExitStack() as stack:
+            stack.enter_context(announcing_compilation(world))
+            stack.enter_context(no_pictures(options.no_picture))
             if options.out is None:
                 options.out = Path(world.broadcast(stack.enter_context(tempfile.TemporaryDirectory())))
             else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import datetime
+import functools
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import hpcpar as hp
 from hpcpar.core import clock
+from hpcpar.core.errors import say
 
 _LAUNCHERS = ("mpiexec", "mpirun", "prterun", "srun")
 _QUIET_SECONDS = 1.0, 60.0
@@ -71,6 +73,17 @@ def silence(is_silent: bool = True) -> Iterator[None]:
         yield
     finally:
         hidden.reset(token)
+
+
+@contextlib.contextmanager
+def announcing_compilation(world: hp.World) -> Iterator[None]:
+    """Within it, rank 0 says once that kernels are being compiled, unless all come from the cache."""
+    message = "compiling kernels, once for this kind of processor; `hpcpar warm` does that ahead of time"
+    clock.on_compiling = None if world.rank else functools.partial(say, message)
+    try:
+        yield
+    finally:
+        clock.on_compiling = None
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hpcpar import pipeline
+from hpcpar.cli.figures import draws
 from hpcpar.cli.options import Options, command
 from hpcpar.cli.summary import claim, conclude, write_summary
 
@@ -35,7 +36,7 @@ def schedule(
     keys |= {"idle": max(timeline.idle), "gaps": max(timeline.gaps)}
     with claim(world, options.out, lambda summary: "makespan" in summary, overwrite=options.overwrite):
         with world.together(f"write {path}"):
-            if world.rank == 0:
+            if world.rank == 0 and draws(path):
                 pipeline.draw(timeline, path, f"{name.lower()}, {microbatches} microbatches")
         summary = write_summary(world, options.out, seconds, **keys)
     what = "makespan {makespan:g}, peak activations {peak_activations:g}, idle {idle:g}, gaps {gaps:g}; simulated"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import hpcpar as hp
+from hpcpar.cli.figures import PICTURES, is_drawing
 from hpcpar.io.parallel.atomic import replacing
 from hpcpar.run.checkpoint import AFRESH
 from hpcpar.run.lock import holding
@@ -38,6 +39,7 @@ def conclude(world: hp.World, out: Path, summary: Mapping[str, Any], what: str, 
     if failed := summary.get("failed"):
         raise hp.RunError(f"{len(failed)} of {summary['members']} members failed; see {out / 'members.csv'}")
     done = ("{members} members" if "members" in summary else what).format_map(summary)
+    see = "summary.json" if see.endswith(PICTURES) and not is_drawing.get() else see
     world.print(f"{done} in {summary['solve_seconds']:.3g} s; see {out / see}")
 
 
@@ -54,7 +56,7 @@ def earlier_summary(
     with world.together(f"use {out}"):
         if world.rank == 0:
             found = _read(out)
-            is_whole = all((out / f).exists() for f in files)
+            is_whole = all((out / f).exists() for f in files if is_drawing.get() or not f.endswith(PICTURES))
             if found and trust and is_whole and all(found.get(k) == v for k, v in expected.items()):
                 summary = found
             if summary:
@@ -68,7 +70,8 @@ def refuse_other_results(world: hp.World, out: Path, files: Iterable[str], keys:
     """`InputError` if the folder's summary lacks this command's `keys`, or its `files` beside it. Collective."""
     with world.together(f"use {out}"):
         summary = _read(out) if world.rank == 0 else {}
-        if summary and not (summary.keys() >= set(keys) and all((out / f).exists() for f in files)):
+        has_files = all((out / f).exists() for f in files if not f.endswith(PICTURES))
+        if summary and not (summary.keys() >= set(keys) and has_files):
             raise hp.InputError(f"{out} holds the results of another command or case; {AFRESH}")
 
 

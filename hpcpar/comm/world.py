@@ -286,6 +286,16 @@ class World:
         return self.comm.collectively("Dup", library.mpi().Intracomm(self.comm).Dup)
 
     @functools.cached_property
+    def _ranks_per_node(self) -> int:
+        """The longest run of ranks such that each such run, from rank 0 on, lies on one node. At first collective."""
+        node = self.comm.Split_type(library.mpi().COMM_TYPE_SHARED)
+        is_in_one_run = node.bcast(self.rank) + node.rank == self.rank
+        length = node.size if is_in_one_run else 1
+        is_last = node.allreduce(self.rank == self.size - 1)  # that node may be partly filled
+        node.Free()
+        return int(self.comm.allreduce(0 if is_last and is_in_one_run else length, op=math.gcd)) or self.size
+
+    @functools.cached_property
     def _route(self) -> tuple[str, str]:
         """How device buffers reach MPI, "direct" or "staged", and why."""
         asked = os.environ.get("HPCPAR_ROUTE", "auto")

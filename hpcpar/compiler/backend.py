@@ -12,9 +12,11 @@ import numpy as np
 from hpcpar.compiler.kernel import Kernel
 from hpcpar.compiler.primitives import atomic_add, local_array
 from hpcpar.compiler.variant import Variant
+from hpcpar.core.garbage import collected_rarely
 
 
 @functools.cache
+@collected_rarely()
 def loops() -> Any:
     """The module with `compile_kernel`, `compile_function` and `compile_together`. The first call loads Numba."""
     import numba

@@ -25,6 +25,8 @@ import llvmlite
 import numba
 import numpy as np
 
+from hpcpar.core import clock
+
 _LONGEST_WAIT = 600.0
 """Seconds. The process that compiles may have been suspended."""
 
@@ -78,6 +80,7 @@ class Entry:
         locks, and vanishes with its process. A process that has waited does not take it: if there is still no entry,
         the cache cannot be written, and the processes had better compile side by side.
         """
+        clock.note_compiling()
         name = b"\0hpcpar-" + hashlib.sha256(f"{os.getuid()} {self._path.absolute()}".encode()).hexdigest().encode()
         deadline = time.monotonic() + _LONGEST_WAIT
         with socket.socket(socket.AF_UNIX) as lock:

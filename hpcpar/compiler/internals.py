@@ -18,6 +18,7 @@ from numba import types
 
 from hpcpar.compiler import cache
 from hpcpar.core import clock
+from hpcpar.core.garbage import collected_rarely
 
 __all__ = ["cgutils"]
 
@@ -207,7 +208,7 @@ def cached(dispatcher: Any, name: str) -> Any:
     compile_for = dispatcher.compile
 
     def compile_and_release(signature: Any) -> Any:
-        with disk.claims:
+        with disk.claims, collected_rarely():
             return compile_for(signature)
 
     dispatcher.compile = compile_and_release

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 Event = tuple[str, str, float, float]
 """A kind, a name, and the start and length in seconds."""
@@ -17,6 +17,9 @@ seconds: defaultdict[str, float] = defaultdict(float)
 """The main thread's time so far, by kind. Within nested spans, the outermost counts."""
 events: list[Event] | None = None
 """Every span, while a profile is being taken. Spans on hot paths are not even opened otherwise."""
+
+on_compiling: Callable[[], None] | None = None
+"""If set, it is called once: when code is first found missing from the cache."""
 
 _depth = 0
 
@@ -44,3 +47,11 @@ def span(kind: str, name: str) -> Iterator[None]:
 def working_time() -> float:
     """A clock that stands still while files are read or written, and while kernels are compiled."""
     return time.perf_counter() - seconds["file"] - seconds["compile"]
+
+
+def note_compiling() -> None:
+    """Code is missing from the cache."""
+    global on_compiling
+    if announce := on_compiling:
+        on_compiling = None
+        announce()

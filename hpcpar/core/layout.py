@@ -139,31 +139,53 @@ class CartesianLayout(Layout):
 
     Blocks are numbered in C order. Block n belongs to rank n, and any further ranks own none. But if there are more
     blocks than `size` ranks, each rank owns a run of them.
+
+    `node` has the blocks along each axis that one node's ranks are to share, which divide the axes' blocks. The nodes
+    are then numbered in C order, and so are the blocks within each.
     """
 
-    def __init__(self, cuts: Sequence[Sequence[int]], size: int | None = None) -> None:
+    def __init__(
+        self, cuts: Sequence[Sequence[int]], size: int | None = None, node: Sequence[int] | None = None
+    ) -> None:
         self.cuts = tuple(map(tuple, cuts))
         self.shape = tuple(axis[-1] for axis in self.cuts)
         self.ranks = tuple(len(axis) - 1 for axis in self.cuts)
         """The number of blocks along each axis."""
-        self._strides = [math.prod(self.ranks[axis + 1 :]) for axis in range(len(self.ranks))]
+        self.node = tuple(node or self.ranks)
+        nodes = [count // within for count, within in zip(self.ranks, self.node, strict=True)]
+        self._strides = [
+            (math.prod(nodes[axis + 1 :]) * math.prod(self.node), math.prod(self.node[axis + 1 :]))
+            for axis in range(len(nodes))
+        ]
+        """For each axis, the step in a block's number from one node to the next, and from one block to the next."""
         self._count = math.prod(self.ranks)
         self._size = min(size or self._count, self._count)
-        self._key = self.cuts, self._size
+        self._key = self.cuts, self._size, *[self.node] * (self.node != self.ranks)
+
+    def with_cuts(self, cuts: Sequence[Sequence[int]]) -> CartesianLayout:
+        """The same blocks and owners, between as many other planes."""
+        return CartesianLayout(cuts, self._size, self.node)
 
     def __len__(self) -> int:
         return self._count
 
     def place(self, block: int) -> tuple[int, ...]:
         """A block's position among the blocks."""
-        return tuple(block // stride % n for stride, n in zip(self._strides, self.ranks, strict=True))
+        axes = zip(self._strides, self.ranks, self.node, strict=True)
+        return tuple(block // between * n % count + block // within % n for (between, within), count, n in axes)
 
     def rank(self, place: Sequence[int]) -> int:
         """The owner of the block at a position."""
         return self.owner(self._block_at(place))
 
     def _block_at(self, place: Sequence[Any]) -> Any:
-        return sum(p * stride for p, stride in zip(place, self._strides, strict=True))
+        if self.node == self.ranks:  # with arrays on a GPU, each operation is a launch
+            return sum(p * within for p, (_, within) in zip(place, self._strides, strict=True))
+        return sum(self._offset(axis, p) for axis, p in enumerate(place))
+
+    def _offset(self, axis: int, position: Any) -> Any:
+        between, within = self._strides[axis]
+        return position // self.node[axis] * between + position % self.node[axis] * within
 
     def box(self, block: int) -> IndexBox:
         return tuple((cuts[p], cuts[p + 1]) for cuts, p in zip(self.cuts, self.place(block), strict=True))
@@ -177,12 +199,12 @@ class CartesianLayout(Layout):
 
     def overlaps(self, box: IndexBox) -> Iterator[tuple[int, IndexBox]]:
         axes = []
-        for cuts, stride, (lo, hi) in zip(self.cuts, self._strides, box, strict=True):
+        for axis, (cuts, (lo, hi)) in enumerate(zip(self.cuts, box, strict=True)):
             places = range(max(bisect.bisect_right(cuts, lo) - 1, 0), min(bisect.bisect_left(cuts, hi), len(cuts) - 1))
-            axes.append([(p * stride, (max(lo, cuts[p]), min(hi, cuts[p + 1]))) for p in places if lo < hi])
-        for choice in itertools.product(*axes):
-            offsets, part = zip(*choice, strict=True)
-            yield sum(offsets), part
+            axes.append([(self._offset(axis, p), (max(lo, cuts[p]), min(hi, cuts[p + 1]))) for p in places if lo < hi])
+        choices = (zip(*choice, strict=True) for choice in itertools.product(*axes))
+        found = ((sum(offsets), part) for offsets, part in choices)
+        yield from found if self.node == self.ranks else sorted(found)
 
     def owners_of(self, cells: Array, xp: Any = np) -> Array:
         places = [xp.searchsorted(xp.asarray(cuts), cells[:, a], side="right") - 1 for a, cuts in enumerate(self.cuts)]
@@ -191,15 +213,15 @@ class CartesianLayout(Layout):
 
     def refined(self, ratio: int) -> Layout:
         _check_ratio(ratio)
-        return CartesianLayout([[cut * ratio for cut in cuts] for cuts in self.cuts], self._size)
+        return self.with_cuts([[cut * ratio for cut in cuts] for cuts in self.cuts])
 
     def extended(self, extra: Sequence[int]) -> Layout:
         cuts = [(*cuts[:-1], cuts[-1] + more) for cuts, more in zip(self.cuts, extra, strict=True)]
-        return CartesianLayout(cuts, self._size)
+        return self.with_cuts(cuts)
 
     def coarsened(self, ratio: int) -> Layout:
         _check_ratio(ratio)
         coarse = [[-(-cut // ratio) for cut in cuts] for cuts in self.cuts]
         if all(len(set(cuts)) == len(cuts) for cuts in coarse):
-            return CartesianLayout(coarse, self._size)
+            return self.with_cuts(coarse)
         return super().coarsened(ratio)

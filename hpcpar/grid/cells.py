@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from hpcpar.core.arrays import Array, IndexBox
 from hpcpar.core.errors import InputError
 from hpcpar.core.plans import Plan
+from hpcpar.device.base import Device
 from hpcpar.grid.subdomain import Subdomain
 
-_CELLS_BETWEEN_POLLS = 1 << 17
-_MOST_POLLS = 4
+_CELLS_BETWEEN_POLLS = 1 << 18
+_MOST_POLLS = 64
 _COARSE = 8
 _BOX_HEIGHT = 3
 """Coarse cells in the height of a box: fused kernels compute a border around each box again."""
@@ -63,20 +64,43 @@ class Cells:
         return self._device.tile(self.boxes)
 
     @functools.cached_property
-    def overlap(self) -> tuple[list[Any], list[Any]]:
-        """The work that needs no message from another rank, in stages between which MPI is polled; and the rest."""
-        interior = _interior(self._plan, self._padded, self._halo)
-        inner = []
-        rest = []
-        for box in self.boxes:
-            core, shell = split_off_shell(box, interior)
-            inner += core
-            rest += shell
-        cells = sum(math.prod(hi - lo for lo, hi in box) for box in inner)
-        is_polled = rest and self._device.name == "cpu"  # a GPU works while the host waits for the messages
-        polls = min(_MOST_POLLS, 1 + cells // (_CELLS_BETWEEN_POLLS * self._device.threads)) if is_polled else 1
-        stages = [[part for box in inner if (part := _slice(box, n, polls))] for n in range(polls)]
-        return [self._device.tile(stage) for stage in stages if stage], [self._device.tile(rest)] if rest else []
+    def overlap(self) -> Overlap:
+        """The same cells, in the order of a kernel that runs while the halos travel."""
+        return Overlap(self._device, self.boxes, _interior(self._plan, self._padded, self._halo))
+
+
+class Overlap:
+    """Some `boxes`, cut into slabs along the first axis.
+
+    Until the messages have arrived, a rank computes each slab's part of the `interior`, and polls MPI between slabs.
+    After that it takes slabs whole, as the thin shell around the interior costs several times as much for each cell.
+
+    Attributes:
+        interior: the tiles of each slab's part.
+    """
+
+    def __init__(self, device: Device, boxes: Sequence[IndexBox], interior: IndexBox) -> None:
+        self._device = device
+        parts = [split_off_shell(box, interior) for box in boxes]
+        cells = sum(math.prod(hi - lo for lo, hi in box) for core, _ in parts for box in core)
+        is_polled = device.name == "cpu" and any(shell for _, shell in parts)  # a GPU works while the host waits
+        count = min(_MOST_POLLS, 1 + cells // (_CELLS_BETWEEN_POLLS * device.threads)) if is_polled else 1
+        self._boxes = boxes
+        self._count = count
+        self._interior_box = interior
+        slabs = ([part for box in boxes if (part := _slab(box, n, n + 1, count))] for n in range(count))
+        cores = ([core for box in slab for core in split_off_shell(box, interior)[0]] for slab in slabs)
+        self.interior = [device.tile(core) if core else None for core in cores]
+        self._rests: dict[int, Any] = {}
+
+    def rest(self, done: int) -> Any:
+        """The tiles of all that is left after so many slabs' interiors, or None."""
+        if done not in self._rests:
+            begun = (part for box in self._boxes if (part := _slab(box, 0, done, self._count)))
+            boxes = [shell for box in begun for shell in split_off_shell(box, self._interior_box)[1]]
+            boxes += [part for box in self._boxes if (part := _slab(box, done, self._count, self._count))]
+            self._rests[done] = self._device.tile(boxes) if boxes else None
+        return self._rests[done]
 
 
 def near(grid: Subdomain, mask: Array | tuple[Array, ...]) -> Cells:
@@ -185,7 +209,7 @@ def split_off_shell(box: IndexBox, interior: IndexBox) -> tuple[list[IndexBox], 
     return [tuple(core)], shell
 
 
-def _slice(box: IndexBox, part: int, parts: int) -> IndexBox | None:
+def _slab(box: IndexBox, start: int, stop: int, parts: int) -> IndexBox | None:
     lo, hi = box[0]
-    a, b = (lo + (hi - lo) * p // parts for p in (part, part + 1))
+    a, b = (lo + (hi - lo) * p // parts for p in (start, stop))
     return ((a, b), *box[1:]) if a < b else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 from hpcpar.core.errors import InputError
@@ -12,12 +13,18 @@ from hpcpar.core.layout import CartesianLayout, Layout, cell_count
 
 
 def decompose(
-    shape: Sequence[int], size: int, halo: int, periodic: Sequence[bool], ranks: Sequence[int] | None = None
+    shape: Sequence[int],
+    size: int,
+    halo: int,
+    periodic: Sequence[bool],
+    ranks: Sequence[int] | None = None,
+    per_node: int = 1,
 ) -> CartesianLayout:
     """The layout on `size` ranks with the least surface between ranks; blocks differ by at most one cell an axis.
 
     No block is thinner than the halo along an axis that is cut. If that leaves too few blocks, the layout has as many
     as it can, and the last ranks own none. `ranks` fixes the number of blocks along some axes, with 0 for the others.
+    Without it, each run of `per_node` ranks gets a box of blocks, which has the least surface between nodes.
     """
     fixed = tuple(ranks or [0] * len(shape))
     most = [max(1, n // max(halo, 1)) for n in shape]
@@ -33,13 +40,18 @@ def decompose(
     counts = range(min(size, math.prod(most)), 0, -1)
     options = next(found for count in counts if (found := list(_factorings(count, most, fixed))))
 
-    def cost(blocks: tuple[int, ...]) -> tuple[int, ...]:
+    def cost(blocks: Sequence[int]) -> tuple[int, ...]:
         planes = [p if wraps and p > 1 else p - 1 for p, wraps in zip(blocks, periodic, strict=True)]
         surface = sum(count * math.prod(shape) // n for count, n in zip(planes, shape, strict=True))
         return surface, *reversed(blocks)  # on a tie, keep rows long: they vectorize, and pack faster
 
     best = min(options, key=cost)
-    return CartesianLayout([[n * b // p for b in range(p + 1)] for n, p in zip(shape, best, strict=True)])
+    node = None
+    if ranks is None and 1 < (per_node := math.gcd(per_node, math.prod(best))) < math.prod(best):
+        boxes = (box for box in _factorings(per_node, best, fixed) if not any(map(operator.mod, best, box)))
+        node = min(boxes, key=lambda box: cost(list(map(operator.floordiv, best, box))))
+    cuts = [[n * b // p for b in range(p + 1)] for n, p in zip(shape, best, strict=True)]
+    return CartesianLayout(cuts, node=node)
 
 
 def by_weight(weights: Sequence[Sequence[int]], size: int, halo: int) -> Iterator[CartesianLayout]:

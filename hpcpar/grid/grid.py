@@ -90,7 +90,7 @@ class Grid(Subdomain):
         if not all(lo < hi and math.isfinite(hi - lo) for lo, hi in self.extent):
             raise InputError(f"extent must be a finite (lo, hi) with lo < hi for each axis, not {self.extent}")
         if layout is None:
-            layout = decompose(self.shape, world.size, self.halo, self.periodic, fixed)
+            layout = decompose(self.shape, world.size, self.halo, self.periodic, fixed, world._ranks_per_node)
         elif fixed is not None or not isinstance(layout, Layout):
             raise InputError("`layout` is an hp.Layout, and takes the place of `ranks`")
         else:
@@ -380,15 +380,19 @@ class Grid(Subdomain):
 
 
 def _overlap(launch: Callable[[Any], None], cells: Cells, halos: Transfer, arrays: list[Array]) -> None:
-    """Compute the interior while the halos travel, and then the cells that had to wait for them."""
-    interior, near_halo = cells.overlap
+    """Compute the interior while the halos travel, and then all that is left."""
+    overlap = cells.overlap
     halos.begin(arrays, arrays)
-    for tiles in interior:
-        launch(tiles)
-        halos.poll()
+    done = 0
+    for tiles in overlap.interior:
+        if len(overlap.interior) > 1 and halos.poll():
+            break
+        if tiles is not None:
+            launch(tiles)
+        done += 1
     halos.end(arrays)
-    for tiles in near_halo:
-        launch(tiles)
+    if (rest := overlap.rest(done)) is not None:
+        launch(rest)
 
 
 def _per_axis(value: Any, ndim: int, name: str) -> Sequence[Any]:

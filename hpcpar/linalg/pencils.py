@@ -34,7 +34,7 @@ def stages(layout: Layout, size: int, last_length: int) -> list[Stage]:
     before = layout
     if not (isinstance(before, CartesianLayout) and before.ranks[last] == 1):
         before = _uncut_along(last, layout.shape, size, [])
-    after = CartesianLayout([*before.cuts[:last], (0, last_length)])
+    after = before.with_cuts([*before.cuts[:last], (0, last_length)])
     in_planes = last == 2 and after.ranks[1] == 1
     found = [Stage((2, 1) if in_planes else (last,), before, after)]
     for axis in reversed(range(found[0].axes[-1])):

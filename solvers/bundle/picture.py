@@ -22,6 +22,8 @@ def draw(path: Path, history: list[dict[str, Any]], before: Any, report: Report,
         report: on the solution.
         centers: (c, 3), of the images.
     """
+    if not cli.draws(path):
+        return
     with cli.figure(path, (11, 6)) as figure:
         axes = figure.subplot_mosaic([["cost", "scene"], ["residuals", "scene"]], width_ratios=[2, 3])
         axes["cost"].plot([max(row["cost"], 1e-30) for row in history], ".-")

@@ -41,7 +41,8 @@ def write(folder: Path, rows: Any) -> None:
     """Write `history.csv` and `overview.png` into `folder`, from its `map.h5` and `measure`'s `rows`. For one rank."""
     with replacing(folder / "history.csv") as partial:
         np.savetxt(partial, rows[:, : len(COLUMNS)], "%.17g", ",", header=",".join(COLUMNS), comments="")
-    _draw(folder, rows)
+    if cli.draws(folder / "overview.png"):
+        _draw(folder, rows)
 
 
 def _draw(folder: Path, rows: Any) -> None:

@@ -212,6 +212,8 @@ def _write(folder: Path, solution: Solution, names: Sequence[str] | None) -> Non
         (folder / _NAMED_PARTITION).unlink()  # an earlier graph's
     with replacing(folder / "partition.txt") as partial:
         np.savetxt(partial, solution.partition, "%d")
+    if not cli.draws(folder / "overview.png"):
+        return
     seconds, cuts = np.array([(row["seconds"], row["cut"]) for row in solution.summary["history"]]).T
     with cli.figure(folder / "overview.png") as figure:
         axes = figure.subplots()

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import hpcpar as hp
+from hpcpar import cli
 from hpcpar.core import clock
 from hpcpar.core.errors import say
+from hpcpar.core.garbage import collected_rarely
 from hpcpar.io import case as case_file
 from hpcpar.io.gridded import geotiff
 from hpcpar.io.tabular.text import open_text
@@ -34,7 +36,8 @@ def nest_files(case: Case) -> list[str]:
 def _drawing(path: Path) -> Iterator[None]:
     """Any failure to draw is only a warning, and leaves no earlier one in its place."""
     try:
-        yield
+        with collected_rarely():
+            yield
     except Exception as error:
         with contextlib.suppress(OSError):
             path.unlink()
@@ -129,10 +132,11 @@ class Outputs:
                     surveys.write(self._folder / "survey.csv", compared)
                     surveys.draw(self._folder / "survey.png", compared, water.domain.degrees)
                     found = [surveys.statistics(*pair) for pair in compared]
-                with _drawing(overview := self._folder / "overview.png"):
-                    self._draw(overview, paths, water, gauges)
-                if self._case.output.animation:
-                    with _drawing(animation := self._folder / "animation.gif"):
+                if cli.draws(overview := self._folder / "overview.png"):
+                    with _drawing(overview):
+                        self._draw(overview, paths, water, gauges)
+                if self._case.output.animation and cli.draws(animation := self._folder / "animation.gif"):
+                    with _drawing(animation):
                         self._animate(animation, paths)
         return {"surveys": world.broadcast(found)} if self._case.survey else {}
 

@@ -157,6 +157,8 @@ def write(path: Path, compared: Sequence[tuple[Observed, Sequence[Match]]]) -> N
 
 def draw(path: Path, compared: Sequence[tuple[Observed, Sequence[Match]]], degrees: bool) -> None:
     """Draw each survey's computed heights against the observed ones, and a map of the errors."""
+    if not cli.draws(path):
+        return
     with cli.figure(path, (11, 4.8 * len(compared))) as figure:
         for (scatter, chart), pair in zip(figure.subplots(len(compared), 2, squeeze=False), compared, strict=True):
             _draw(scatter, chart, *pair, degrees)

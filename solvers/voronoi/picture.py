@@ -23,6 +23,8 @@ _STYLE: Any = {"font.size": 11}
 @clock.span("file", "draw")
 def draw(world: hp.World, path: Path, cells: Cells, box: hp.Box, radii: Any, planes: Reals, title: str) -> None:
     """Write the picture of all ranks' `cells` to `path`. `radii` are (n,) or None, and `planes` (m, 4). Collective."""
+    if not cli.draws(path):
+        return
     size = "area" if box.ndim == 2 else "volume"
     if box.ndim == 2:
         box = space.with_depth(box, 1e-6 * np.abs(box.vectors).max())
@@ -78,6 +80,8 @@ def _fill(
 @clock.span("file", "draw")
 def draw_history(world: hp.World, path: Path, table: list[dict[str, Any]], title: str, size: str) -> None:
     """Write the picture of the rows of frames.csv to `path`. `size` is what a cell's volume is called. Collective."""
+    if not cli.draws(path):
+        return
     with world.together(f"write {path}"):
         if world.rank == 0:
             columns = {name: np.array([row[name] for row in table], float) for name in table[0]}

@@ -39,4 +39,4 @@ def gathered(layout: Layout, periodic: Sequence[bool], size: int) -> CartesianLa
 
 def coarsened(layout: CartesianLayout, by: Sequence[int]) -> CartesianLayout:
     """As `Layout.coarsened`, with a ratio for each axis. No block of a `gathered` layout is lost."""
-    return CartesianLayout([[-(-cut // ratio) for cut in cuts] for cuts, ratio in zip(layout.cuts, by, strict=True)])
+    return layout.with_cuts([[-(-cut // ratio) for cut in cuts] for cuts, ratio in zip(layout.cuts, by, strict=True)])

@@ -18,6 +18,8 @@ _SAMPLE = 50_000
 
 def draw(world: hp.World, path: Path, model: colmap.Model, centers: Values, summary: dict[str, Any]) -> None:
     """Draw at `path` a sample of the sharded `model`'s points, its (c, 3) `centers`, and its `summary`. Collective."""
+    if not cli.draws(path):
+        return
     samples = world.gather(model.points[model.points["id"] % -(-max(summary["points"], 1) // _SAMPLE) == 0])
     if samples is None:
         return

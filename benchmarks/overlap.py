@@ -1,0 +1,74 @@
+"""How much of a halo exchange hides behind a stencil: within a node, and over a slow link.
+
+The link is TCP on the loopback device of a network namespace of its own, with a rate limit. Making one takes root.
+"""
+
+import os
+import shutil
+
+import numpy as np
+from harness import Rows, best, noise, ours
+from stencils import SIDE, diffuse
+
+import hpcpar as hp
+
+RATES = 800, 400, 200
+"""Mbit/s in each direction."""
+_OVER_TCP = "MPIR_CVAR_NOLOCAL=1 UCX_TLS=tcp UCX_NET_DEVICES=lo FI_PROVIDER=tcp FI_TCP_IFACE=lo"
+
+
+def time_overlap(world: hp.World, axis: int) -> dict[str, float]:
+    """The seconds of a step of heat on 2 ranks, each of which has a neighbor at both ends of `axis`."""
+    counts = [1 + (a == axis) for a in range(3)]
+    periodic = [a == axis for a in range(3)]
+    grid = hp.Grid(world, [SIDE * n for n in counts], periodic=periodic, corners=False, ranks=counts)
+    u, v = noise(grid, np.float32), noise(grid, np.float32)
+
+    def step(*exchange: hp.Field) -> None:
+        grid.apply(diffuse, v, u, 0.1, exchange=exchange)
+        u.swap(v)
+
+    works = {"compute": step, "exchange": lambda: grid.exchange(u), "overlapped": lambda: step(u)}
+    return best(world, works | {"in turn": lambda: (grid.exchange(u), step())}, 6, 6)
+
+
+def over_link(mbit: int | None, axis: int = 0) -> dict[str, float]:
+    """`time_overlap` over TCP. Both directions share the loopback device, so it gets twice the rate."""
+    limit = f"tc qdisc add dev lo root tbf rate {2 * mbit}mbit burst 66kb latency 200ms && " if mbit else ""
+    before = ["unshare", "--net", "sh", "-c", f'ip link set lo up && {limit}exec env {_OVER_TCP} "$@"', "sh"]
+    return ours(2, time_overlap, axis, before=before)
+
+
+def step_seconds(compute: float, handling: float, link: float) -> float:
+    """The model. The core spends `handling` on its messages, and all else that it does hides the `link`'s time."""
+    return max(compute + handling, link)
+
+
+def overlap() -> Rows:
+    def row(work: str, found: dict[str, float], beside: str) -> tuple[str, ...]:
+        ms = {name: f"{1e3 * seconds:.1f}" for name, seconds in found.items()}
+        hidden = (found["in turn"] - found["overlapped"]) / min(found["compute"], found["exchange"])
+        mine = f"{ms['overlapped']} ms; {ms['in turn']} one after the other"
+        return work, mine, f"the stencil: {ms['compute']} ms; the exchange: {ms['exchange']}", beside.format(hidden)
+
+    for axis in range(3):
+        found = ours(2, time_overlap, axis)
+        yield row(
+            f"heat with neighbors on the node, along axis {axis}",
+            found,
+            f"{found['compute'] / found['overlapped']:.0%} efficiency",
+        )
+    if os.geteuid() or not shutil.which("tc"):
+        return
+    free = over_link(None)
+    yield row("the same along axis 0, over TCP", free, f"{free['compute'] / free['overlapped']:.0%} efficiency")
+    for mbit in RATES:
+        found = over_link(mbit)
+        link = 2 * SIDE**2 * 4 * 8 / (mbit * 1e6)
+        model = step_seconds(found["compute"], free["overlapped"] - free["compute"], link)
+        yield row(
+            f"the same at {mbit} Mbit/s", found, f"{{:.0%}} hidden; {found['overlapped'] / model:.2f}x the model's time"
+        )
+
+
+BENCHMARKS = {"overlap": overlap}

@@ -1,0 +1,24 @@
+"""A small case of each usual kind, for `hpcpar warm`."""
+
+from pathlib import Path
+
+import numpy as np
+
+import hpcpar as hp
+from hpcpar.io.gridded import esri
+from hpcpar.solvers.tsunami.simulation import simulate
+
+_COMMON = 'bed = { file = "bed.asc", coordinates = "meters" }\ntime.end = 1\ngauge = [{ name = "a", x = 55, y = 55 }]\n'
+_CASES = {
+    "walls": 'boundary = { west = "wall", east = "wall", south = "wall", north = "wall" }',
+    "open": 'nest = [{ name = "inner", x = [100, 200], y = [50, 150], ratio = 3 }]',
+    "flood": "rain.mm_per_hour = 10",
+}
+
+
+def run(world: hp.World, folder: Path) -> None:
+    """On one rank, in float64."""
+    esri.write(folder / "bed.asc", np.linspace(-5, 1, 600).reshape(20, 30), (0, 0), 10)
+    for name, keys in _CASES.items():
+        (folder / "case.toml").write_text(_COMMON + keys)
+        simulate(folder / "case.toml", folder / name, world)
