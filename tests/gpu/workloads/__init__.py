@@ -1,7 +1,7 @@
 """What the GPU's tests and its report run: a module for the layer, and one for each solver. A module has
 
 - `COMPARISONS`: functions of (world, folder) that yield arrays, each with the tolerance between GPU and CPU;
-- `PACKAGES`: those of which the comparisons launch every kernel, but for any `EXCLUDED`: another module's, or the CPU's;
+- `PACKAGES`: those of which the comparisons launch every kernel, but for any `EXCLUDED`: another's, or the CPU's;
 - `STEPS`: its `Step`s, for the report;
 - if its inputs take torch to write, `write_inputs(folder)`, for an environment without it.
 """
