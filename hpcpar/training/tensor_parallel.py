@@ -97,7 +97,8 @@ def cross_entropy(world: World, logits: Array, targets: Any, first: int = 0) -> 
     """
     xp = world.xp
     (own,) = np.nonzero((first <= targets) & (targets < first + logits.shape[1]))
-    rows, words = xp.asarray(np.stack([own, targets[own] - first]))
+    rows = xp.arange(len(own)) if len(own) == len(targets) else xp.asarray(own)
+    words = xp.asarray(targets[own] - first)
     row_max = logits.max(axis=1)
     target_logits = logits[rows, words]
     xp.maximum(xp.subtract(logits, row_max[:, None], out=logits), _MIN_LOGIT, out=logits)
