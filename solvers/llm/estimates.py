@@ -28,6 +28,10 @@ _BUCKETS = 3 << 21
 """The elements that a reduce-scatter has under way."""
 _LATENCY = 60e-6
 """Seconds for a round of messages, most of it in Python."""
+_V_SHAPED = "zb-v", "wave"
+"""The schedules whose stages run down the ranks and up again."""
+_ZERO_BUBBLE = "zb-h1", "zb-v"
+"""The schedules that defer the weight gradients."""
 
 
 class Block(NamedTuple):
@@ -35,6 +39,15 @@ class Block(NamedTuple):
 
     held: int
     trained: int
+
+
+@functools.lru_cache(256)
+def _stage_table(name: str, ranks: int, chunks: int) -> Any:
+    """Whether each rank of a named schedule has each stage, as (ranks, stages)."""
+    table = np.zeros((ranks, ranks * chunks), int)
+    for rank, actions in enumerate(pipeline.make_schedule(name, ranks, 1, chunks)):
+        table[rank, [action.stage for action in actions]] = 1
+    return table
 
 
 class Model:
@@ -78,9 +91,10 @@ class Estimate:
         self._rows = -(-settings.batch // settings.replicas(ranks))
         self._microbatches = settings.microbatches_for(self._rows)
         self._columns = -(-(settings.length - 1) // settings.cp)
-        self._name, self._chunks = settings.schedule_for(model.config.num_hidden_layers)
+        name, self._chunks = settings.schedule_for(model.config.num_hidden_layers)
+        self._name = name.lower()
+        self._has_stage = _stage_table(self._name, settings.pp, self._chunks)
 
-    @functools.cached_property
     def _schedule(self) -> pipeline.Schedule:
         return pipeline.make_schedule(self._name, self.settings.pp, self._microbatches, self._chunks)
 
@@ -92,8 +106,7 @@ class Estimate:
     def _parameters(self) -> Any:
         """For each rank of a pipeline: those that it holds, those with gradients, and those with moments."""
         model = self._model
-        first_steps = pipeline.make_schedule(self._name, self.settings.pp, 1, self._chunks)
-        blocks = np.array([self._stages[list({a.stage for a in actions})].sum(axis=0) for actions in first_steps])
+        blocks = self._has_stage @ self._stages
         counts = blocks @ np.array([(held, trained, trained) for held, trained in model.blocks], float)
         first, last = blocks[:, 0].argmax(), blocks[:, 2].argmax()
         trained = model.tied * (not self.settings.lora)
@@ -134,11 +147,20 @@ class Estimate:
         return _FLOAT * np.hstack([tokens * np.array(per_token), model.blocks])
 
     def least_memory(self) -> float:
-        """A lower bound of `memory` that needs no schedule."""
-        layers = self._model.config.num_hidden_layers
-        inputs, saved = self._activations()[1, :2]
-        kept = layers * inputs / self._stages[:, 1].max() if self.settings.recompute else layers * saved
-        return float(self.state().mean() + kept / self.settings.pp + _RUNTIME[self._device])
+        """A lower bound of `memory` that needs no schedule: the first rank's, with the pipeline filled."""
+        activations = self._activations()
+        stages = self._stages[self._has_stage[0] == 1]
+        waiting = min(self._microbatches, self.settings.pp)
+        if self._name in ("gpipe", "breadth-first"):
+            waiting = self._microbatches
+        saved = stages @ activations[:, 1]
+        if self.settings.recompute:
+            kept = saved.max() + (waiting - 1) * activations[0, 0]
+        elif self._name in _V_SHAPED:  # its last stage is on this rank too, where nothing need wait
+            kept = max(waiting * saved[0], saved.sum())
+        else:
+            kept = waiting * saved.sum()
+        return float(self.state()[0] + kept + _RUNTIME[self._device])
 
     def memory(self) -> float:
         """The most bytes that any rank takes."""
@@ -148,7 +170,7 @@ class Estimate:
             summed = pipeline.StageMemory(*counts @ blocks)
             by_stage[number] = summed._replace(inputs=blocks[0, 0], temporary=blocks[counts > 0, 3].max())
         options = {"recompute": self.settings.recompute, "sharded": self._is_sharded}
-        peaks = [pipeline.peak_memory(actions, by_stage, **options) for actions in self._schedule]
+        peaks = [pipeline.peak_memory(actions, by_stage, **options) for actions in self._schedule()]
         largest = max(block.trained for block in self._model.blocks)
         buffers = min(largest, _PRODUCT) + min(largest, _BUCKETS) * (self._replicas * self.settings.pp > 1)
         return float((self.state() + peaks).max() + _FLOAT * buffers + _RUNTIME[self._device])
@@ -181,23 +203,32 @@ class Estimate:
         seconds = moments / self._replicas * rates.update + _FLOAT * trained / shards * rates.copy / 2
         if not self._is_sharded:
             seconds += 2 * _collective(self._replicas, _FLOAT * trained, byte + rates.copy / 2)
-        tied = self._model.tied * (settings.pp > 1 and not settings.lora and self._name not in ("zb-v", "wave"))
+        tied = self._model.tied * (settings.pp > 1 and not settings.lora and self._name not in _V_SHAPED)
         return float(seconds.max() + 2 * _FLOAT * tied / shards * byte)
 
     def least_seconds(self, rates: Rates, byte: float) -> float:
-        """A lower bound of `seconds` that needs no schedule: the work, spread evenly."""
-        work = self._block_seconds(rates, byte).sum(axis=1) @ (1, self._model.config.num_hidden_layers, 1)
-        pp = self.settings.pp
-        return float(work / pp * (self._microbatches + (pp - 1) / (3 * self._chunks)))
+        """A lower bound of `seconds` that needs no schedule.
+
+        A rank waits for the first microbatch to reach it, and does all its work. Unless weight gradients are deferred,
+        its last microbatch then has to go back through the stages before it.
+        """
+        costs = self._stages @ self._block_seconds(rates, byte)
+        work = self._microbatches * self._has_stage @ costs.sum(axis=1)
+        message = self._message_seconds(byte)
+        delays = costs[:, 0] + message if self._name in _ZERO_BUBBLE else costs.sum(axis=1) + 2 * message
+        before = np.cumsum(delays) - delays
+        return float((work + before[: self.settings.pp]).max() + self._update_seconds(rates, byte))
+
+    def _message_seconds(self, byte: float) -> float:
+        """Between two stages."""
+        tokens = self._rows / self._microbatches * self._columns
+        return _LATENCY + _FLOAT * tokens * self._model.config.hidden_size / self.settings.tp * byte
 
     def seconds(self, rates: Rates, byte: float) -> float:
         """The simulated time of a step."""
-        tokens = self._rows / self._microbatches * self._columns
-        message = _LATENCY + _FLOAT * tokens * self._model.config.hidden_size / self.settings.tp * byte
         costs = (self._stages @ self._block_seconds(rates, byte)).tolist()
-        return pipeline.simulate(self._schedule, message=message, stage_costs=costs).makespan + self._update_seconds(
-            rates, byte
-        )
+        timeline = pipeline.simulate(self._schedule(), message=self._message_seconds(byte), stage_costs=costs)
+        return timeline.makespan + self._update_seconds(rates, byte)
 
 
 def _collective(ranks: int, size: Any, byte: float) -> Any:

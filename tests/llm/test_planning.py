@@ -8,7 +8,7 @@ import pytest
 
 import hpcpar as hp
 import llamas
-from hpcpar.solvers.llm import Settings, estimates, plan, rates, train
+from hpcpar.solvers.llm import Settings, estimates, plan, planning, rates, train
 from hpcpar.solvers.llm.config import Config
 from hpcpar.solvers.llm.placements import placements
 from hpcpar.solvers.llm.trainer import Trainer
@@ -83,3 +83,28 @@ def test_the_estimate_is_that_of_the_arrays(world, tmp_path, monkeypatch, option
     assert estimates.Estimate(estimates.Model(config, 1, settings.lora), settings, 1, "cpu").memory() == pytest.approx(
         peak, rel=0.1
     )
+
+
+def speeds_on_a_slow_network():
+    products = rates.Linear(np.full(3, 1e-10), np.array([2e-11, 3e-11, 1e-11]))
+    return rates.Rates(products, products, np.array([1e-10, 3e-10, 0]), 1e-9, 1e-10), 1e-9
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+@pytest.mark.parametrize(("ranks", "layers", "batch"), [(4, 9, 7), (6, 6, 16)])
+def test_the_bounds_that_prune_the_search_hold(ranks, layers, batch, lora):
+    sizes = {"hidden_size": 512, "intermediate_size": 1000, "vocab_size": 9000, "tie_word_embeddings": True}
+    config = Config.model_validate(LARGE | sizes | {"num_hidden_layers": layers})
+    job = Settings(steps=1, batch=batch, length=300, lora=lora)
+    speeds = speeds_on_a_slow_network()
+    for estimate in planning._estimates(config, job, ranks, "cpu", np.inf):
+        assert estimate.least_memory() <= estimate.memory(), estimate.settings
+        assert estimate.least_seconds(*speeds) <= estimate.seconds(*speeds) * (1 + 1e-12), estimate.settings
+
+
+def test_few_of_the_candidates_for_a_large_job_are_simulated(world, large, monkeypatch):
+    looked_at = []
+    memory = estimates.Estimate.memory
+    monkeypatch.setattr(estimates.Estimate, "memory", lambda self: looked_at.append(self) or memory(self))
+    assert len(plan(large, Settings(steps=1, batch=256, length=4096), 256, "80GB", world=world)) == 10
+    assert len(looked_at) < 100  # of several thousand
