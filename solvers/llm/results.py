@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,10 @@ class Metrics:
         self._table = History(folder / "metrics.csv", list(_METRICS), first="step")
         with world.together(f"write {self._table.path}"):
             if world.rank == 0:
+                self._table.open()  # which refuses a file with other columns
                 if afresh:
-                    self._table.path.unlink(missing_ok=True)
-                self._table.open()
+                    self._table.path.unlink()
+                    self._table.open()
 
     def append(self, step: int, **values: float | None) -> None:
         """Collective."""
@@ -64,6 +66,13 @@ def write_weights(
         saving.write_adapter(world, folder / "adapter", described, factors)
         shard_of = functools.partial(_merged_rows, world, weights, factors, settings.lora_scale)
     saving.write_model(world, folder / "model", weights.folder, tensors, shard_of)
+
+
+def remove_adapter(world: hp.World, folder: Path) -> None:
+    """That of an earlier run in the folder, which would pass for the new run's. Collective."""
+    with world.together(f"write into {folder}"):
+        if world.rank == 0 and (folder / "adapter").exists():
+            shutil.rmtree(folder / "adapter")
 
 
 def _on_host(world: hp.World, shards: dict[str, hp.Shard], name: str) -> hp.Shard:

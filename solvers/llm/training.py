@@ -47,7 +47,9 @@ def train(
     """
     world = world or hp.init()
     folder = Path(out)
-    earlier = cli.earlier_case(world, folder) or {}
+    earlier = cli.earlier_case(world, folder)
+    if not isinstance(earlier, dict):  # there is none, or it is another program's
+        earlier = {}
     with clock.span("file", "read the model and the data"):
         settings.replicas(world.size)
         source = pretrained.locate(world, model, weights=False)
@@ -77,6 +79,8 @@ def train(
         say("a CPU gains nothing from bfloat16, so this run computes in float32")
     state: dict[str, Any] = {"optimizer": trainer.optimizer, "losses": [], "idle": []}
     with cli.Attempt(world, folder, state, case, **options) as attempt:
+        if earlier.get("lora") and not settings.lora:
+            results.remove_adapter(world, folder)
         _check_same_config(state, config, folder)
         if attempt.step > settings.steps:
             raise hp.InputError(f"{folder} is already at step {attempt.step}, past --steps; use --overwrite")

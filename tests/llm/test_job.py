@@ -103,6 +103,28 @@ def test_lora_stores_only_its_adapters(tune, tmp_path):
         tune(2, lora=3)
 
 
+def test_starting_afresh_without_lora_leaves_no_adapter(tune, tmp_path):
+    tune(1, lora=2)
+    with pytest.raises(hp.InputError, match="another case"):
+        tune(1)
+    assert (tmp_path / "adapter").exists()
+    tune(1, {"overwrite": True})
+    assert not (tmp_path / "adapter").exists()
+
+
+def test_a_users_own_table_of_metrics_is_kept(tune, tmp_path):
+    (tmp_path / "metrics.csv").write_text("model,accuracy\n")
+    with pytest.raises(hp.InputError, match=r"metrics\.csv exists"):
+        tune(1)
+    assert (tmp_path / "metrics.csv").read_text() == "model,accuracy\n"
+
+
+def test_the_folder_of_another_program_is_refused(world, tune, tmp_path):
+    hp.Run(world, tmp_path, state={}, case=["heat", 64]).finish()
+    with pytest.raises(hp.InputError, match="another case"):
+        tune(1)
+
+
 def test_a_cpu_says_that_it_keeps_to_float32(tune, capfd):
     assert tune(1, precision="bfloat16", offload=True)["precision"] == "float32"
     assert "computes in float32" in capfd.readouterr().err
