@@ -94,6 +94,11 @@ class Trainer:
             predicted += batch.predicted
         return total / predicted
 
+    def has_finite_weights(self) -> bool:
+        """Whether no trained parameter holds NaN or infinity."""
+        owned = (shard.values for shard in self.optimizer.shards().values() if shard.values.size)
+        return not self._world.sum(sum(not self._world.xp.isfinite(values).all() for values in owned))
+
     def _total(self, loss: float) -> float:
         """All ranks of a pipeline, and of tensor parallelism, have the same."""
         return float(self._world.sum(0.0 if self._mesh.pipeline.rank or self._mesh.tensor.rank else loss))

@@ -139,6 +139,8 @@ class _Loop:
                     self._metrics.append(0, validation_loss=self._validate(0))
                 found = self._step(corpus, step)
                 done = step + 1
+                if done == settings.steps and not self._trainer.has_finite_weights():  # no later loss would show it
+                    self._diverged(f"the weights are not finite after step {done}", weights_of=done)
                 if done % settings.validate_every == 0 or done == settings.steps:
                     found["validation_loss"] = self._validate(done)
                 seconds = self._attempt.seconds()

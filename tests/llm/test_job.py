@@ -84,6 +84,14 @@ def test_a_run_that_diverges_goes_on_from_its_last_good_checkpoint(tune, tmp_pat
     assert [row["step"] for row in metrics(tmp_path)] == list("12345")
 
 
+def test_a_last_step_that_diverges_replaces_no_model(tune, tmp_path):
+    tune(2)
+    before = (tmp_path / "model/model.safetensors").read_bytes()
+    with pytest.raises(hp.RunError, match=r"weights are not finite after step 3.* it goes on from step 2"):
+        tune(3, lr=1e40)
+    assert (tmp_path / "model/model.safetensors").read_bytes() == before
+
+
 @pytest.mark.parametrize("lora", [None, 2])
 def test_saving_in_the_inputs_type(tune, tmp_path, monkeypatch, lora):
     tune(2, lora=lora)
