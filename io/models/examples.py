@@ -36,6 +36,8 @@ def share_of_lines(comm: Ranks, path: Path) -> Iterator[tuple[int, bytes]]:
     comm = communicator(comm)
     with together(comm, f"read {path}"):
         refuse_larger(path, MOST_BYTES)
+        if not path.is_file():
+            raise InputError(f"{path} is no regular file; save its lines in one, as they are read twice")
         span = [path.stat().st_size * rank // comm.size for rank in (comm.rank, comm.rank + 1)]
         count = sum(len(block.splitlines()) for _, block in blocks(path, *span))
     first = 1 + (comm.exscan(count) or 0)
@@ -50,20 +52,26 @@ def parse(number: int, line: bytes, ignored: Collection[str] = (), *, is_prompt:
     if set(record) not in (forms := _PROMPT_FORMS if is_prompt else _FORMS):
         wanted = "`prompt` or `messages`" if is_prompt else "`text`, or `prompt` and `completion`, or `messages`"
         others = min((record.keys() - form for form in forms if form <= record.keys()), key=len, default=None)
-        cure = f"; to leave out the others, give --ignore-keys {','.join(sorted(others))}" if others else ""
-        raise InputError(f"it has {', '.join(record) or 'no keys'}, and needs {wanted}{cure:.200}")
+        has = ", ".join(record) or "nothing but labels or nulls"
+        raise InputError(f"it has {has:.200}, and needs {wanted}{_cure(others) if others else ''}")
+
+    def messages(key: str) -> list[dict[str, Any]]:
+        return checked_messages(record[key], ignored)
+
     if is_prompt:
-        prompt = checked_messages(record["messages"]) if "messages" in record else _text(record, "prompt")
+        prompt = messages("messages") if "messages" in record else _text(record, "prompt")
         return Example(number, prompt, None, record.get("tools"))
     if "messages" in record:
-        return Example(number, [], checked_messages(record["messages"]), record.get("tools"))
+        return Example(number, [], messages("messages"), record.get("tools"))
     if "text" in record:
         return Example(number, None, _text(record, "text"))
     if isinstance(record["prompt"], list) or "tools" in record:
-        return Example(
-            number, checked_messages(record["prompt"]), checked_messages(record["completion"]), record.get("tools")
-        )
+        return Example(number, messages("prompt"), messages("completion"), record.get("tools"))
     return Example(number, _text(record, "prompt"), _text(record, "completion"))
+
+
+def _cure(unknown: Collection[str]) -> str:
+    return f"; to leave out the others, give --ignore-keys {','.join(sorted(unknown)):.200}"
 
 
 def decoded(line: bytes) -> str:
@@ -108,18 +116,19 @@ def _text(record: dict[str, Any], key: str) -> str:
     return text
 
 
-def checked_messages(found: Any) -> list[dict[str, Any]]:
-    """A copy of a chat, with its keys and roles in lower case."""
+def checked_messages(found: Any, ignored: Collection[str] = ()) -> list[dict[str, Any]]:
+    """A copy of a chat, with its keys and roles in lower case, and without the keys that are `ignored`."""
     if not (isinstance(found, list) and found):
         raise InputError(f"messages must be a list of objects with role and content, not {json.dumps(found):.40}")
-    messages = [_keys(item, "a message") for item in found]
+    messages = [{k: v for k, v in _keys(item, "a message").items() if k not in ignored} for item in found]
     for n, message in enumerate(messages, 1):
         if "tool_calls" in message:
             message.setdefault("content", "")
         if not {"role", "content"} <= message.keys() <= _MESSAGE_KEYS:
             others = ", ".join(sorted(_MESSAGE_KEYS - {"role", "content"}))
+            cure = _cure(message.keys() - _MESSAGE_KEYS) if {"role", "content"} <= message.keys() else ""
             raise InputError(
-                f"message {n} has {', '.join(message):.200}; it needs role and content, and may have {others}"
+                f"message {n} has {', '.join(message):.200}; it needs role and content, and may have {others}{cure}"
             )
         _text(message, "content")
         message["role"] = _text(message, "role").strip().lower()

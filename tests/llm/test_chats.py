@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import shutil
 
 import pytest
@@ -12,7 +13,7 @@ import hpcpar as hp
 import llamas
 from hpcpar.io.models.chat import ChatTemplate
 from hpcpar.io.models.tokenizer import Tokenizer
-from hpcpar.solvers.llm import Settings, inputs
+from hpcpar.solvers.llm import Settings, generation, inputs
 from hpcpar.solvers.llm.tokenizing import Encoder
 
 DAY = datetime.date(2026, 1, 2)
@@ -149,7 +150,7 @@ def test_files_as_users_save_them(world, chatty, tmp_path):
         ('{"messages": "a"}', "must be a list"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no message of the assistant"),
         ('{"messages": [{"role": "gpt", "content": "a"}]}', "the role 'gpt'"),
-        ('{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}', "has role, content, weight"),
+        ('{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}', "role, content, weight.*-keys weight"),
         ('{"messages": [{"role": "assistant", "content": 3}]}', "content must be a string"),
     ],
 )
@@ -157,6 +158,18 @@ def test_a_bad_line_is_named(world, chatty, tmp_path, line, message):
     (path := tmp_path / "data.jsonl").write_text(f'{{"text": "ab"}}\n\n{line}\n')
     with pytest.raises(hp.InputError, match=f"data.jsonl, line 3: .*{message}"):
         read(world, chatty, path)
+
+
+def test_keys_are_ignored_in_messages_too(world, chatty, tmp_path):
+    (clean := tmp_path / "clean.jsonl").write_text(json.dumps({"messages": CHAT}))
+    (path := tmp_path / "data.jsonl").write_text(json.dumps({"messages": [m | {"Sent": "noon"} for m in CHAT]}))
+    assert read(world, chatty, path, ignore_keys="sent").case == read(world, chatty, clean).case
+
+
+def test_a_pipe_of_prompts_is_not_taken_for_empty(world, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(hp.InputError, match="no regular file"):
+        generation.read_prompts(world, tmp_path / "pipe")
 
 
 def test_too_long_examples_are_counted(world, chatty, tmp_path, capfd):
