@@ -80,9 +80,9 @@ class Generator:
                 config.warn_of_unknown_keys()
             defaults = pretrained.read_json(path) if (path := source / "generation_config.json").exists() else {}
         self._tokenizer = encoder.tokenizer.backend
-        self._eos_ids = np.array(defaults.get("eos_token_id", config.eos_token_id), object).ravel().tolist()
-        if any(not isinstance(_example(prompt, options).prompt, str) for prompt in prompts):
-            self._eos_ids.append(encoder.tokenizer.eos_id)  # which closes a turn
+        ends_text = np.array(defaults.get("eos_token_id", config.eos_token_id), object).ravel().tolist()
+        ends_turn = [*ends_text, encoder.tokenizer.eos_id]
+        self._eos_ids = [ends_text if isinstance(_example(p, options).prompt, str) else ends_turn for p in prompts]
         self._decoder = Decoder(world, config, pretrained.locate(world, model, weights=True), tp)
 
     def run(self, numbers: Sequence[int], each_step: Callable[[list[list[int]]], None]) -> list[Generated]:
@@ -91,7 +91,7 @@ class Generator:
         new: list[list[int]] = [[] for _ in numbers]
         chosen: list[int] = []
         begun = clock.working_time()
-        while running := [row for row, ids in enumerate(new) if not self._has_ended(ids)]:
+        while running := [row for row, ids in enumerate(new) if not self._has_ended(numbers[row], ids)]:
             if chosen:
                 logits = self._decoder.decode_batch(chosen)
             else:
@@ -102,8 +102,8 @@ class Generator:
             each_step(new)
         return [Generated(ids, self.text_of(ids), clock.working_time() - begun) for ids in new]
 
-    def _has_ended(self, ids: list[int]) -> bool:
-        return len(ids) == self._tokens or (bool(ids) and ids[-1] in self._eos_ids)
+    def _has_ended(self, number: int, ids: list[int]) -> bool:
+        return len(ids) == self._tokens or (bool(ids) and ids[-1] in self._eos_ids[number])
 
     def text_of(self, ids: list[int]) -> str:
         """Without special tokens."""

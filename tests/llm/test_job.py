@@ -180,6 +180,16 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(world, chatty):
     assert first[1] != first[2]
 
 
+def test_a_chat_in_the_batch_does_not_change_where_a_text_ends(world, chatty, tmp_path):
+    """The tokenizer's EOS ends a chat's turn. Here it is the first token that the text gets."""
+    expected = generate(chatty, "h", 4, world=world).tokens
+    model = shutil.copytree(chatty, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(expected[0])
+    tokenizer.save_pretrained(model)
+    assert generate_batch(model, ["h", [{"role": "user", "content": "h"}]], 4, world=world)[0].tokens == expected
+
+
 def test_the_commands(world, chatty, tmp_path):
     (tmp_path / "lines.txt").write_text("ab c\r\n\r\nh\r\n")
     (tmp_path / "lines.jsonl").write_text(
