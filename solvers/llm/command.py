@@ -59,7 +59,7 @@ def train(
     clip: Annotated[float | None, Option(metavar="NORM", help="Clip the gradient's norm to this.")] = None,
     precision: Precision = "float32",
     lora: Lora = None,
-    lora_alpha: Annotated[float | None, Option(help="Adapters count by alpha / rank; by default 1.")] = None,
+    lora_alpha: Annotated[float | None, Option(help="Scales adapters by alpha / rank; by default the rank.")] = None,
     validation: Annotated[Path | None, Option(metavar="DATA", help="Data whose loss is followed.")] = None,
     validate_every: Annotated[int, Option(metavar="STEPS", help="Beside the start and the end.")] = 100,
     ignore_keys: IgnoreKeys = "",

@@ -99,7 +99,8 @@ class Settings:
             raise hp.InputError("--lora-alpha must be positive, and needs --lora")
         if self.memory is not None:
             size_in_bytes(self.memory, "--memory")
-        automatic = "breadth-first" if self.shard and self.pp > 1 else "1f1b"
+        has_stages = self.pp > 1 or (self.chunks or 1) > 1
+        automatic = "breadth-first" if self.shard and has_stages else "1f1b"
         keys = self.ignore_keys.split(",") if isinstance(self.ignore_keys, str) else self.ignore_keys
         normalized = {
             "schedule": automatic if self.schedule.lower() == "auto" else self.schedule,

@@ -133,6 +133,11 @@ def test_the_folder_of_another_program_is_refused(world, tune, tmp_path):
         tune(1)
 
 
+def test_sharding_takes_chunks_without_a_pipeline(tune):
+    expected = tune(2)["losses"]
+    assert tune(2, {"overwrite": True}, shard=True, chunks=2)["losses"] == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_cpu_says_that_it_keeps_to_float32(tune, capfd):
     assert tune(1, precision="bfloat16", offload=True)["precision"] == "float32"
     assert "computes in float32" in capfd.readouterr().err
