@@ -28,6 +28,8 @@ _BUCKETS = 3 << 21
 """The elements that a reduce-scatter has under way."""
 _LATENCY = 60e-6
 """Seconds for a round of messages, most of it in Python."""
+_STEADY = 3
+"""Without a pipeline, microbatches after so many only repeat the use of memory."""
 _V_SHAPED = "zb-v", "wave"
 """The schedules whose stages run down the ranks and up again."""
 _ZERO_BUBBLE = "zb-h1", "zb-v"
@@ -95,8 +97,8 @@ class Estimate:
         self._name = name.lower()
         self._has_stage = _stage_table(self._name, settings.pp, self._chunks)
 
-    def _schedule(self) -> pipeline.Schedule:
-        return pipeline.make_schedule(self._name, self.settings.pp, self._microbatches, self._chunks)
+    def _schedule(self, microbatches: int) -> pipeline.Schedule:
+        return pipeline.make_schedule(self._name, self.settings.pp, microbatches, self._chunks)
 
     @functools.cached_property
     def _stages(self) -> Any:
@@ -160,7 +162,7 @@ class Estimate:
             kept = max(waiting * saved[0], saved.sum())
         else:
             kept = waiting * saved.sum()
-        return float(self.state()[0] + kept + _RUNTIME[self._device])
+        return float(self.state()[0] + kept + self._overhead())
 
     def memory(self) -> float:
         """The most bytes that any rank takes."""
@@ -170,10 +172,15 @@ class Estimate:
             summed = pipeline.StageMemory(*counts @ blocks)
             by_stage[number] = summed._replace(inputs=blocks[0, 0], temporary=blocks[counts > 0, 3].max())
         options = {"recompute": self.settings.recompute, "sharded": self._is_sharded}
-        peaks = [pipeline.peak_memory(actions, by_stage, **options) for actions in self._schedule()]
+        microbatches = min(self._microbatches, _STEADY) if self.settings.is_layerwise else self._microbatches
+        peaks = [pipeline.peak_memory(actions, by_stage, **options) for actions in self._schedule(microbatches)]
+        return float((self.state() + peaks).max() + self._overhead())
+
+    def _overhead(self) -> float:
+        """The bytes of the runtime, and of the gradients' buffers."""
         largest = max(block.trained for block in self._model.blocks)
         buffers = min(largest, _PRODUCT) + min(largest, _BUCKETS) * (self._replicas * self.settings.pp > 1)
-        return float((self.state() + peaks).max() + _FLOAT * buffers + _RUNTIME[self._device])
+        return _FLOAT * buffers + _RUNTIME[self._device]
 
     def _block_seconds(self, rates: Rates, byte: float) -> Any:
         """F, B and W of the embedding, of a layer and of the head, as (3, 3). A `byte` between ranks takes so long."""
@@ -227,7 +234,8 @@ class Estimate:
     def seconds(self, rates: Rates, byte: float) -> float:
         """The simulated time of a step."""
         costs = (self._stages @ self._block_seconds(rates, byte)).tolist()
-        timeline = pipeline.simulate(self._schedule(), message=self._message_seconds(byte), stage_costs=costs)
+        schedule = self._schedule(self._microbatches)
+        timeline = pipeline.simulate(schedule, message=self._message_seconds(byte), stage_costs=costs)
         return timeline.makespan + self._update_seconds(rates, byte)
 
 

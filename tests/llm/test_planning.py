@@ -102,6 +102,15 @@ def test_the_bounds_that_prune_the_search_hold(ranks, layers, batch, lora):
         assert estimate.least_seconds(*speeds) <= estimate.seconds(*speeds) * (1 + 1e-12), estimate.settings
 
 
+@pytest.mark.parametrize("options", [{"shard": True}, {"recompute": True}, {"shard": True, "recompute": True}])
+def test_a_few_microbatches_show_the_memory_of_many(monkeypatch, options):
+    settings = Settings(steps=1, batch=22, length=300, microbatches=11, **options)
+    estimate = estimates.Estimate(estimates.Model(Config.model_validate(LARGE), 1, None), settings, 2, "cpu")
+    found = estimate.memory()
+    monkeypatch.setattr(estimates, "_STEADY", 11)
+    assert found == pytest.approx(estimate.memory())
+
+
 def test_few_of_the_candidates_for_a_large_job_are_simulated(world, large, monkeypatch):
     looked_at = []
     memory = estimates.Estimate.memory
