@@ -84,6 +84,14 @@ def test_a_run_that_diverges_goes_on_from_its_last_good_checkpoint(tune, tmp_pat
     assert [row["step"] for row in metrics(tmp_path)] == list("12345")
 
 
+def test_a_last_step_that_diverges_replaces_no_model(tune, tmp_path):
+    tune(2)
+    before = (tmp_path / "model/model.safetensors").read_bytes()
+    with pytest.raises(hp.RunError, match=r"weights are not finite after step 3.* it goes on from step 2"):
+        tune(3, lr=1e40)
+    assert (tmp_path / "model/model.safetensors").read_bytes() == before
+
+
 @pytest.mark.parametrize("lora", [None, 2])
 def test_saving_in_the_inputs_type(tune, tmp_path, monkeypatch, lora):
     tune(2, lora=lora)
@@ -101,6 +109,33 @@ def test_lora_stores_only_its_adapters(tune, tmp_path):
         assert len(file.keys()) == 2 * 7 * 2
     with pytest.raises(hp.InputError, match="lora was 2 and is now 3"):
         tune(2, lora=3)
+
+
+def test_starting_afresh_without_lora_leaves_no_adapter(tune, tmp_path):
+    tune(1, lora=2)
+    with pytest.raises(hp.InputError, match="another case"):
+        tune(1)
+    assert (tmp_path / "adapter").exists()
+    tune(1, {"overwrite": True})
+    assert not (tmp_path / "adapter").exists()
+
+
+def test_a_users_own_table_of_metrics_is_kept(tune, tmp_path):
+    (tmp_path / "metrics.csv").write_text("model,accuracy\n")
+    with pytest.raises(hp.InputError, match=r"metrics\.csv exists"):
+        tune(1)
+    assert (tmp_path / "metrics.csv").read_text() == "model,accuracy\n"
+
+
+def test_the_folder_of_another_program_is_refused(world, tune, tmp_path):
+    hp.Run(world, tmp_path, state={}, case=["heat", 64]).finish()
+    with pytest.raises(hp.InputError, match="another case"):
+        tune(1)
+
+
+def test_sharding_takes_chunks_without_a_pipeline(tune):
+    expected = tune(2)["losses"]
+    assert tune(2, {"overwrite": True}, shard=True, chunks=2)["losses"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_cpu_says_that_it_keeps_to_float32(tune, capfd):
@@ -148,6 +183,16 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(world, chatty):
     first = samples(1, 3)
     assert first == samples(1, 1) != samples(2, 3)
     assert first[1] != first[2]
+
+
+def test_a_chat_in_the_batch_does_not_change_where_a_text_ends(world, chatty, tmp_path):
+    """The tokenizer's EOS ends a chat's turn. Here it is the first token that the text gets."""
+    expected = generate(chatty, "h", 4, world=world).tokens
+    model = shutil.copytree(chatty, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(expected[0])
+    tokenizer.save_pretrained(model)
+    assert generate_batch(model, ["h", [{"role": "user", "content": "h"}]], 4, world=world)[0].tokens == expected
 
 
 def test_the_commands(world, chatty, tmp_path):
