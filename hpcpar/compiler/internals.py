@@ -13,7 +13,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 
 from hpcpar.compiler import cache
@@ -28,7 +28,7 @@ try:
     from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
     from numba.core.compiler import Compiler, CompileResult
     from numba.core.dispatcher import Dispatcher
-    from numba.core.errors import TypingError
+    from numba.core.errors import NumbaError, TypingError
     from numba.core.registry import cpu_target
     from numba.core.runtime import rtsys
 except ImportError as error:
@@ -44,14 +44,16 @@ def require() -> None:
         JITCodeLibrary: [
             "add_ir_module",
             "_finalize_final_module",
+            "_finalize_dynamic_globals",
+            "_optimize_functions",
             "_optimize_final_module",
             "_get_module_for_linking",
         ],
-        JITCPUCodegen: ["_module_pass_manager", "magic_tuple"],
+        JITCPUCodegen: ["_function_pass_manager", "_module_pass_manager", "magic_tuple"],
         Compiler: ["compile_extra"],
         CompileResult: ["_reduce", "_rebuild"],
         type(rtsys): ["initialize"],
-        Dispatcher: ["_compile_for_args", "compile"],
+        Dispatcher: ["_compile_for_args", "compile", "get_call_template"],
     }
     for owner, names in needed.items():
         for name in names:
@@ -128,12 +130,26 @@ def _libraries() -> tuple[type, type, type]:
                     use_widest_vectors(function)
             super().add_ir_module(module)
 
-        def _finalize_final_module(self) -> None:
-            self._finalized = True
-            self._get_module_for_linking()  # which keeps a copy
-            for function in self._final_module.functions:
+        def _optimize_functions(self, module: Any) -> None:
+            """Numba would make the passes anew for each function, even for one that is only declared."""
+            module.data_layout = self._codegen._data_layout
+            for function in module.functions:
                 if not function.is_declaration:
-                    function.linkage = "available_externally"
+                    passes, builder = self._codegen._function_pass_manager()
+                    passes.run(function, builder)
+
+        def _finalize_final_module(self) -> None:
+            """The execution engine gets only the variable in which Numba stores the function's environment."""
+            self._finalize_dynamic_globals()
+            stub = self.create_ir_module(self.name)
+            self._finalized = True
+            whole = self._get_module_for_linking()  # which it keeps
+            for variable in whole.global_variables:
+                if "NumbaEnv" in variable.name:
+                    pointer = ir.GlobalVariable(stub, ir.IntType(8).as_pointer(), variable.name)
+                    pointer.linkage = "common"
+                    pointer.initializer = ir.Constant(pointer.value_type, None)
+            self._final_module = binding.parse_assembly(str(stub))
             super()._finalize_final_module()
 
     class Unoptimized(Linkable):
@@ -169,6 +185,20 @@ def pipeline(is_raw: Callable[[], bool], *, packed: bool = False) -> type:
             return result
 
     return Pipeline
+
+
+def for_any_value(dispatcher: Any) -> Any:
+    """Numba would compile an inlined helper anew for each literal that it is given, which LLVM folds anyway."""
+    template_for = dispatcher.get_call_template
+
+    def template(args: Any, keywords: Any) -> Any:
+        if (general := tuple(map(types.unliteral, args))) != tuple(args):
+            with contextlib.suppress(NumbaError):  # it needs the literal, as for an index into a tuple
+                return template_for(general, keywords)
+        return template_for(args, keywords)
+
+    dispatcher.get_call_template = template
+    return dispatcher
 
 
 # The cache

@@ -59,7 +59,8 @@ def _translation(variant: Variant) -> Translation:
     def jit(function: Function) -> Any:
         pipeline = internals.pipeline(lambda: bool(translation.called))
         options = {"forceinline": function not in translation.called, "boundscheck": variant.checked}
-        return numba.njit(pipeline_class=pipeline, **options, **_INNER)(function)
+        helper = numba.njit(pipeline_class=pipeline, **options, **_INNER)(function)
+        return helper if function in translation.called else internals.for_any_value(helper)
 
     translation = Translation(variant, jit, intrinsics.COMPILED | intrinsics.CPU_ARITHMETIC | cpu_primitives.COMPILED)
     return translation
@@ -123,10 +124,11 @@ def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Varia
     args = _listed(f"a{n}" for n in range(sum(stage.rings.count(None) for stage in stages)))
     source = sweep_source(stages, len(rings), variant.ndim, args)
     digest = hashlib.sha256(repr((source, rings, [cell.__qualname__ for cell in cells])).encode()).hexdigest()
-    namespace["sweep"] = numba.njit(**_INNER)(define(source, f"sweep_{digest[:32]}", namespace))
+    raw = internals.pipeline(lambda: True)  # `launch` optimizes them both
+    namespace["sweep"] = numba.njit(pipeline_class=raw, **_INNER)(define(source, f"sweep_{digest[:32]}", namespace))
     memory = _listed(f"np.empty({ring_buffers.size(ring)}, np.{np.dtype(ring.dtype).type.__name__})" for ring in rings)
     tile = define(_nested(f"def tile(box, {args}):", f"sweep(box, {memory}{args})"), f"fused_{digest[:32]}", namespace)
-    return _launcher(numba.njit(**_OPTIONS | internals.HELPER_OPTIONS)(tile), args)
+    return _launcher(numba.njit(pipeline_class=raw, **_OPTIONS | internals.HELPER_OPTIONS)(tile), args)
 
 
 def sweep_source(stages: Sequence[Stage], rings: int, ndim: int, args: str) -> str:
