@@ -44,6 +44,8 @@ def kinds_of(args: Sequence[Any]) -> Iterator[str]:
 
 def narrow(arg: Any) -> Any:
     """An argument, with its Python numbers in single precision."""
+    if type(arg) is np.ndarray:
+        return arg
     if isinstance(arg, float):
         return np.float32(arg)
     if isinstance(arg, complex):

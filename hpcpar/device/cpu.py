@@ -35,6 +35,13 @@ def _cut(box: IndexBox, axis: int, parts: int) -> list[IndexBox]:
     return [(*box[:axis], span, *box[axis + 1 :]) for span in itertools.pairwise(edges)]
 
 
+@functools.lru_cache(maxsize=256)
+def _runs(count: int, threads: int) -> list[NDArray[np.int64]]:
+    """Each thread's runs of `range(count)`."""
+    runs = _cut(((0, count),), 0, _RUNS_PER_THREAD * threads if threads > 1 else 1)
+    return [np.array(runs[thread::threads], np.int64) for thread in range(threads)]
+
+
 class Cpu(Device):
     """NumPy arrays, and kernels on `threads` threads."""
 
@@ -80,9 +87,7 @@ class Cpu(Device):
         return [np.array(share, np.int64) for share in shares if share]
 
     def tile_items(self, count: int, cost: float) -> list[NDArray[np.int64]]:
-        threads = min(self._threads_for(int(count * cost)), count)
-        runs = _cut(((0, count),), 0, _RUNS_PER_THREAD * threads if threads > 1 else 1)
-        return [np.array(runs[thread::threads], np.int64) for thread in range(threads)]
+        return _runs(count, min(self._threads_for(int(count * cost)), count))
 
     def _threads_for(self, cells: int) -> int:
         """Threads are woken one after the other, so twice as many need four times the work."""

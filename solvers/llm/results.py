@@ -94,6 +94,8 @@ def _merged_rows(world: hp.World, weights: pretrained.Weights, factors: Any, sca
 
 def draw(path: Path, losses: list[float], validation: list[dict[str, float]]) -> None:
     """The losses against the updates that had been made."""
+    if not cli.draws(path):
+        return
     with cli.figure(path) as figure:
         axes = figure.subplots()
         axes.plot(range(len(losses)), losses, ".-" if len(losses) < 100 else "-", label="training")

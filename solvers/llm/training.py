@@ -54,6 +54,8 @@ def train(
         settings.replicas(world.size)
         source = pretrained.locate(world, model, weights=False)
         _refuse_to_replace(world, folder, source, text_file, settings.validation)
+        if not (earlier or options.get("overwrite")):
+            _refuse_other_models(world, folder)
         config = inputs.read_config(world, source, settings)
         has_room_for_a_copy = planning.check_fit(world, config, settings)
         date = earlier.get("date") or world.broadcast(datetime.date.today().isoformat())
@@ -187,6 +189,14 @@ def _refuse_to_replace(world: hp.World, folder: Path, *given: str | os.PathLike[
         for path in map(Path, filter(None, given)):
             if any(path.resolve().is_relative_to((folder / name).resolve()) for name in ("model", "adapter")):
                 raise hp.InputError(f"the result would replace the input, {path}; choose another folder for it")
+
+
+def _refuse_other_models(world: hp.World, folder: Path) -> None:
+    """In a folder that holds no run. One with a summary has had its checkpoints deleted, and `Attempt` judges it."""
+    with world.together(f"use {folder}"):
+        for path in (folder / "model", folder / "adapter") if world.rank == 0 else ():
+            if path.exists() and not (folder / "summary.json").exists():
+                raise hp.InputError(f"{path} is not from a run, and the result could replace it; {cli.AFRESH}")
 
 
 def _stage_layers(config: Config, settings: Settings, blocks: list[range]) -> list[int]:

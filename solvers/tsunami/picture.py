@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import h5py
 import matplotlib
 import numpy as np
-from matplotlib import animation, colors, patheffects, ticker
+from matplotlib import cm, colors, patheffects, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Rectangle
 from numpy.typing import NDArray
 
@@ -85,8 +86,8 @@ class _Chart:
     def show(self, axes: Axes, values: Any, **style: Any) -> Any:
         return axes.imshow(values, origin="lower", extent=(*_edges(self.x), *_edges(self.y)), **style)
 
-    def draw_relief(self, axes: Axes) -> None:
-        """Shaded relief, and the axes."""
+    def draw_relief(self, axes: Axes, water: Any = None) -> None:
+        """Shaded relief, under the `water`'s RGBA colors if there are any; and the axes."""
         is_wall = np.isnan(self.bed)
         bed = np.where(is_wall, np.max(self.bed[~is_wall], initial=0), self.bed)
         meters = METERS_PER_DEGREE if self.degrees else self.scale
@@ -96,7 +97,10 @@ class _Chart:
             dy = (self.y[0] - self.y[1]) * meters
             ground *= 0.55 + 0.45 * colors.LightSource(315, 45).hillshade(bed, 3, dx, dy)[..., None]
         ground[is_wall] = 0.3
-        self.show(axes, ground)
+        if water is not None:  # one image of bytes is resampled several times as fast as two of reals
+            ground += water[..., 3:] * (water[..., :3] - ground)
+        is_enlarged = max(bed.shape) < _MOST_PIXELS // 2
+        self.show(axes, np.round(255 * ground).astype(np.uint8), interpolation="nearest" if is_enlarged else None)
         unit = "km" if self.scale > 1 else "m"
         labels = ("longitude (\u00b0E)", "latitude (\u00b0N)") if self.degrees else (f"x ({unit})", f"y ({unit})")
         axes.set(xlabel=labels[0], ylabel=labels[1])
@@ -145,7 +149,7 @@ def draw(
     heights = [chart.height + 1.0, *(max(nest.height for nest in band) * 0.42 + 1.0 for band in bands)]
     heights += [2.5] * bool(marks)
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(11, sum(heights)), layout="constrained")
+        figure = Figure(figsize=(11, sum(heights)), dpi=130, layout="constrained")
         parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
         _map(axes := parts[0].subplots(), chart, flood)
         chart.draw_overlay(axes, nests, overlay.levees)
@@ -157,8 +161,12 @@ def draw(
                 nest.draw_overlay(panel, nests[nests.index(nest) + 1 :], overlay.levees)
         if marks:
             _gauges(axes, parts[-1].subplots(), marks, rows, chart.scale, chart.end)
+        # Laid out once, where savefig would do it twice.
+        ConstrainedLayoutEngine().execute(figure)
+        figure.set_layout_engine(None)
+        bounds = figure.get_tightbbox().padded(0.2)
         with replacing(path) as partial:
-            figure.savefig(partial, dpi=130, bbox_inches="tight", pad_inches=0.2)
+            figure.savefig(partial, bbox_inches=bounds, pil_kwargs={"compress_level": 2})
 
 
 def animate(
@@ -168,6 +176,8 @@ def animate(
 
     It shows the outer grid, with the outlines of the `nests`, which are their result files.
     """
+    from matplotlib import animation
+
     chart = _Chart(result, _MOST_PIXELS // 2)
     snapshots = snapshots[:: -(-len(snapshots) // _MOST_FRAMES)]
 
@@ -205,12 +215,12 @@ def _edges(centers: NDArray[np.float64]) -> tuple[float, float]:
 
 def _draw_highest(axes: Axes, chart: _Chart, flood: bool) -> None:
     highest = chart.read(chart.result, "max_depth" if flood else "max_surface")
-    chart.draw_relief(axes)
     wet = highest[np.isfinite(highest)]
     low, high = np.percentile(wet, [0.5, 99.8]) if wet.size else (0.0, 1.0)
     low = 0.0 if flood else low  # the lowest color is clear, as for dry ground
     norm = colors.PowerNorm(0.65, low, max(high, low + 1e-6))
-    shown = chart.show(axes, highest, cmap=_FLOOD if flood else _WAVE, norm=norm)
+    shown = cm.ScalarMappable(norm, _FLOOD if flood else _WAVE)
+    chart.draw_relief(axes, shown.to_rgba(np.ma.masked_invalid(highest)))
     chart.finish(axes, shown, "greatest depth (m)" if flood else "highest surface (m)", "max")
 
 

@@ -103,6 +103,12 @@ def test_saving_in_the_inputs_type(tune, tmp_path, monkeypatch, lora):
     torch.testing.assert_close(narrow, {name: w.bfloat16() for name, w in wide.items()}, rtol=0, atol=0)
 
 
+def test_a_model_that_no_run_wrote_is_kept(tune, tmp_path):
+    (tmp_path / "model").mkdir()
+    with pytest.raises(hp.InputError, match="model is not from a run"):
+        tune(1)
+
+
 def test_lora_stores_only_its_adapters(tune, tmp_path):
     tune(1, lora=2)
     with safetensors.safe_open(tmp_path / "adapter/adapter_model.safetensors", "np") as file:
