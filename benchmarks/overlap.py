@@ -14,7 +14,7 @@ import hpcpar as hp
 
 RATES = 800, 400, 200
 """Mbit/s in each direction."""
-_OVER_TCP = "MPIR_CVAR_NOLOCAL=1 UCX_TLS=tcp UCX_NET_DEVICES=lo FI_PROVIDER=tcp FI_TCP_IFACE=lo"
+_OVER_TCP = "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo"
 
 
 def time_overlap(world: hp.World, axis: int) -> dict[str, float]:
@@ -45,30 +45,22 @@ def step_seconds(compute: float, handling: float, link: float) -> float:
 
 
 def overlap() -> Rows:
-    def row(work: str, found: dict[str, float], beside: str) -> tuple[str, ...]:
+    def row(work: str, found: dict[str, float], verdict: str = "") -> tuple[str, ...]:
         ms = {name: f"{1e3 * seconds:.1f}" for name, seconds in found.items()}
-        hidden = (found["in turn"] - found["overlapped"]) / min(found["compute"], found["exchange"])
         mine = f"{ms['overlapped']} ms; {ms['in turn']} one after the other"
-        return work, mine, f"the stencil: {ms['compute']} ms; the exchange: {ms['exchange']}", beside.format(hidden)
+        beside = f"the stencil: {ms['compute']} ms; the exchange: {ms['exchange']}"
+        return work, mine, beside, verdict or f"{found['compute'] / found['overlapped']:.0%} efficiency"
 
     for axis in range(3):
-        found = ours(2, time_overlap, axis)
-        yield row(
-            f"heat with neighbors on the node, along axis {axis}",
-            found,
-            f"{found['compute'] / found['overlapped']:.0%} efficiency",
-        )
+        yield row(f"heat with neighbors on the node, along axis {axis}", ours(2, time_overlap, axis))
     if os.geteuid() or not shutil.which("tc"):
         return
-    free = over_link(None)
-    yield row("the same along axis 0, over TCP", free, f"{free['compute'] / free['overlapped']:.0%} efficiency")
+    yield row("the same along axis 0, over TCP", free := over_link(None))
     for mbit in RATES:
         found = over_link(mbit)
         link = 2 * SIDE**2 * 4 * 8 / (mbit * 1e6)
         model = step_seconds(found["compute"], free["overlapped"] - free["compute"], link)
-        yield row(
-            f"the same at {mbit} Mbit/s", found, f"{{:.0%}} hidden; {found['overlapped'] / model:.2f}x the model's time"
-        )
+        yield row(f"the same at {mbit} Mbit/s", found, f"{found['overlapped'] / model:.2f}x the model's time")
 
 
 BENCHMARKS = {"overlap": overlap}

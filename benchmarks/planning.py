@@ -11,21 +11,23 @@ from typing import Any
 
 import numpy as np
 from harness import Rows, ours
+from overlap import step_seconds, time_overlap
 from shallow_water import time_shelf_cell
-from stencils import SIDE, time_stencil
+from stencils import SIDE
 
 import hpcpar as hp
 import traffic
 from hpcpar import pipeline
 from hpcpar.attention import ring, routes
 from hpcpar.comm import tree
+from hpcpar.core.layout import cell_count
 from hpcpar.core.plans import halo_plan, redistribution_plan
 from hpcpar.grid.decomposition import decompose
 from hpcpar.particles import bisection
 
 SIZES = 1_000, 10_000
-LATENCY, BANDWIDTH = 5e-6, 0.2e9
-"""Seconds a message; and bytes a second for a rank: a link of 200 Gbit/s that 128 ranks share."""
+LATENCY, BANDWIDTH, PER_NODE = 5e-6, 25e9, 128
+"""Seconds a message; and the bytes a second of a link of 200 Gbit/s, which so many ranks share."""
 
 
 def _halo(size: int) -> Callable[[], Any]:
@@ -96,30 +98,44 @@ def planners() -> Rows:
         yield f"planning {name}, {SIZES[1]:,} ranks", large, f"{SIZES[0]:,} ranks: {small}", growth
 
 
-def _efficiency(shape: tuple[int, ...], size: int, halo: int, cell: tuple[float, int], reductions: int) -> float:
-    """Of the rank with the largest block, given a cell's seconds and bytes. Nothing is taken to overlap."""
+def _efficiency(
+    shape: tuple[int, ...], size: int, halo: int, cell: tuple[float, int], handling: list[float], reductions: int
+) -> float:
+    """Of a full node, given a cell's seconds and bytes, and the core's seconds for each byte of a face on each axis.
+
+    The messages that leave the node share its link. Only a step without `reductions` overlaps them.
+    """
     wraps, (seconds, width) = (True,) * len(shape), cell
-    layout = decompose(shape, size, halo, wraps)
-    sends = halo_plan(layout, size - 1, halo, wraps, True).sends
-    boxes = [layout.box(size - 1), *(part.box for parts in sends.values() for part in parts)]
-    own, *sent = (math.prod(hi - lo for lo, hi in box) for box in boxes)
-    waiting = LATENCY * (len(sends) + reductions * math.ceil(math.log2(size))) + width * sum(sent) / BANDWIDTH
-    return math.prod(shape) / size * seconds / (own * seconds + waiting)
+    layout = decompose(shape, size, halo, wraps, per_node=PER_NODE)
+    node = range(PER_NODE, 2 * PER_NODE)
+    own = busy = leaving = 0.0
+    for rank in node:
+        sends = halo_plan(layout, rank, halo, wraps, bool(reductions)).sends
+        faces = [(peer, [hi - lo for lo, hi in part.box]) for peer, parts in sends.items() for part in parts]
+        own = max(own, cell_count(layout.box(rank)))
+        busy = max(busy, sum(width * math.prod(face) * handling[np.argmin(face)] for _, face in faces))
+        leaving += sum(width * math.prod(face) for peer, face in faces if peer not in node)
+    link = LATENCY * (1 + reductions * math.ceil(math.log2(size))) + leaving / BANDWIDTH
+    busy += LATENCY * len(sends)
+    step = own * seconds + busy + link if reductions else step_seconds(own * seconds, busy, link)
+    return math.prod(shape) / size * seconds / step
 
 
 def estimates() -> Rows:
-    heat, water = ours(1, time_stencil, "heat")["step"] / SIDE**3, ours(1, time_shelf_cell)
+    runs = [ours(2, time_overlap, axis) for axis in range(3)]
+    heat, water = min(run["compute"] for run in runs) / SIDE**3, ours(1, time_shelf_cell)
+    handling = [max(run["overlapped"] - run["compute"], run["exchange"]) / (2 * 4 * SIDE**2) for run in runs]
     for name, axes, each, whole, *step in [
-        ("heat", 3, SIDE, 2048, 1, (heat, 4), 0),
-        ("tsunami", 2, 500, 16_000, 2, (water, 3 * 8), 1),
+        ("heat", 3, SIDE, 2048, 1, (heat, 4), handling, 0),
+        ("tsunami", 2, 500, 16_000, 2, (water, 3 * 8), handling[1:], 1),
     ]:
-        sides = {
-            f"weak, {each}^{axes} a rank": lambda size, each=each, axes=axes: round(each * size ** (1 / axes)),
-            f"strong, {whole:,}^{axes}": lambda size, whole=whole: whole,
-        }
-        for kind, side in sides.items():
-            few, many = (f"{_efficiency((side(size),) * axes, size, *step):.0%} on {size:,} ranks" for size in SIZES)
-            yield f"estimate: {name}, {kind}", many, few, ""
+        for kind in f"weak, {each}^{axes} a rank", f"strong, {whole:,}^{axes}":
+            found = []
+            for size in SIZES:
+                blocks = decompose((whole,) * axes, size, 1, [True] * axes).ranks
+                shape = tuple(each * n for n in blocks) if "weak" in kind else (whole,) * axes
+                found.append(f"{_efficiency(shape, size, *step):.0%} on {size:,} ranks")
+            yield f"estimate: {name}, {kind}", found[1], found[0], ""
 
 
 BENCHMARKS = {"planners": planners, "estimates": estimates}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import HERE, Rows, ours, peak_megabytes, peer
+from harness import HERE, Rows, command, ours, peak_megabytes, peer
 from limits import least_seconds
 
 import hpcpar as hp
@@ -35,13 +35,12 @@ def write_shelf(folder: Path, cells: int = 500, end: float = 60.0) -> Path:
 
 
 def time_case(world: hp.World, case: str, runs: int) -> dict[str, Any]:
-    """The summary of the fastest of several runs, with the whole call's seconds and the gauge's last reading."""
+    """The summary of the fastest of several runs, with the gauge's last reading."""
     summaries = []
     for _ in range(runs):
         with tempfile.TemporaryDirectory() as mine:
             out = Path(world.broadcast(mine))
-            begun = time.perf_counter()
-            summary = simulate(case, out, world) | {"whole_seconds": time.perf_counter() - begun}
+            summary = simulate(case, out, world)
             summaries.append(summary | {"last": (out / "gauges.csv").read_text().split(",")[-1]})
             world.comm.Barrier()
     return min(summaries, key=lambda summary: summary["solve_seconds"])
@@ -51,11 +50,18 @@ def limit_of_case(world: hp.World, case: str) -> float:
     return least_seconds(world, lambda: time_case(world, case, 1))
 
 
+def _launch_to_exit(case: str, *options: str) -> float:
+    begun = time.perf_counter()
+    command(1, "tsunami", case, "--out", Path(case).with_name("out"), "--overwrite", *options)
+    return time.perf_counter() - begun
+
+
 def shelf() -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         case = str(write_shelf(Path(folder)))
         runs = [(ours(1, time_case, case, 3), peer("anuga_shelf.py"), ours(2, time_case, case, 3)) for _ in range(3)]
         least = ours(1, limit_of_case, case)
+        wholes = {more: min(_launch_to_exit(case, *more.split()) for _ in range(3)) for more in ("", "--no-picture")}
     one, anuga, two = (
         min(kind, key=lambda run: run.get("seconds") or run["solve_seconds"]) for kind in zip(*runs, strict=True)
     )
@@ -67,13 +73,9 @@ def shelf() -> Rows:
         f"{theirs / mine:.1f}x",
         f"{least / mine:.0%} of arithmetic",
     )
-    whole = one["whole_seconds"]
-    yield (
-        "the same, with reading, writing and drawing",
-        f"{whole:.2f} s",
-        "ANUGA as above, with none",
-        f"{theirs / whole:.1f}x",
-    )
+    for more, whole in wholes.items():
+        work = f"the same with `{more}`" if more else "the same command, from launch to exit"
+        yield work, f"{whole:.2f} s", "ANUGA's solve alone", f"{theirs / whole:.1f}x"
     yield (
         "shelf case, 2 ranks",
         f"{two['solve_seconds']:.3f} s",

@@ -1,12 +1,14 @@
 """Start-up."""
 
-import subprocess
+import contextlib
+import os
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
-from harness import Rows, answer, ours
+from harness import Rows, answer, command, ours
 
 import hpcpar as hp
 
@@ -18,16 +20,12 @@ def write_inputs(world: hp.World, folder: str) -> dict[str, str]:
     return small_inputs.COMMANDS
 
 
-def _seconds(words: list[str], folder: str) -> float:
-    """Until the first line of output, which follows the last step of these cases."""
-    begun, program = time.perf_counter(), Path(sys.executable).with_name("hpcpar")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([program, *words, "--out", "out", "--overwrite"], cwd=folder, text=True, **pipes) as job:
-        first, seconds = job.stdout.readline(), time.perf_counter() - begun
-        rest = job.stdout.read()
-    if job.returncode or "warning" in first:
-        sys.exit(first + rest)
-    return seconds
+def _seconds(words: str, folder: str) -> float:
+    """From launch to exit."""
+    begun = time.perf_counter()
+    with contextlib.chdir(folder):
+        command(1, *words.split(), "--out", "out", "--overwrite")
+    return time.perf_counter() - begun
 
 
 def start_up() -> Rows:
@@ -36,10 +34,11 @@ def start_up() -> Rows:
     yield "`import hpcpar`", f"{mine:.3f} s", f"`import numpy`: {numpy:.3f} s", f"{mine / numpy:.2f}x its time"
     with tempfile.TemporaryDirectory() as folder:
         commands = ours(1, write_inputs, folder)
-        times = {name: min(_seconds(words.split(), folder) for _ in range(3)) for name, words in commands.items()}
-    slowest = max(times, key=times.get)
-    others = ", ".join(f"`{name}` {seconds:.1f}" for name, seconds in times.items() if name != slowest)
-    yield "a later run of a tiny case, through its steps", f"`{slowest}`: {times[slowest]:.1f} s", others, ""
+        for name, words in commands.items():
+            with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, HPCPAR_CACHE=cache):
+                first = _seconds(words, folder)
+                later, bare = (min(_seconds(words + more, folder) for _ in range(2)) for more in ("", " --no-picture"))
+            yield f"`{name}` on a tiny case", f"{later:.1f} s", f"`--no-picture`: {bare:.1f} s", f"first: {first:.0f} s"
 
 
 BENCHMARKS = {"start-up": start_up}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hpcpar as hp
+from hpcpar.device.tuning import Trial
 from launching import run, script
 from reference import field_of, noise
 
@@ -87,6 +88,24 @@ def test_a_stencil_over_many_components_is_vectorized(tmp_path):
     code = run(0, *script(tmp_path, text), env={"HPCPAR_CACHE": str(tmp_path)}).stdout
     assert re.search(r"fmul <(vscale x )?\d+ x float>", code)
     assert "masked.gather" not in code
+
+
+@pytest.mark.parametrize("faster", [False, True])
+def test_a_trial_tries_both_ways_and_keeps_the_faster(faster):
+    trial = Trial()
+    trial.record(1e-12)  # the first launch does not count, however quick
+    while not trial.is_over:
+        trial.record(1.0 if trial.prefetches == faster else 1.1)
+    assert trial.prefetches == faster
+
+
+def test_prefetching_changes_no_bit(world):
+    grid = hp.Grid(world, (300, 700))
+    u, s = grid.random(0), grid.field(components=2)
+    for _ in range(10):
+        s.data = 0
+        grid.apply(difference, s, u)
+        np.testing.assert_array_equal(s.owned[0], u.data[2:, 1:-1] - u.data[:-2, 1:-1])
 
 
 @hp.kernel

@@ -169,6 +169,28 @@ def test_bad_grids(world, settings, message):
         hp.Grid(world, **settings)
 
 
+@given(st.lists(st.integers(4, 20), min_size=1, max_size=3), st.sampled_from([8, 12, 16, 18, 36]), st.integers(2, 9))
+def test_each_node_has_a_box_of_blocks(shape, size, per_node):
+    layout = decompose(shape, size, 1, [True] * len(shape), per_node=per_node)
+    owners = np.full(shape, -1)
+    for rank in range(len(layout)):
+        assert layout.rank(layout.place(rank)) == rank
+        owners[index(layout.box(rank))] = rank
+    np.testing.assert_array_equal(layout.owners_of(np.argwhere(owners >= 0)), owners.ravel())
+    assert [block for block, _ in layout.overlaps([(0, n) for n in shape])] == list(range(len(layout)))
+    assert layout.refined(2).coarsened(2) == layout
+    nodes = owners // math.gcd(per_node, len(layout))
+    for node in np.unique(nodes):
+        held = np.argwhere(nodes == node)
+        assert len(held) == (np.ptp(held, axis=0) + 1).prod()
+
+
+def test_most_neighbors_are_on_the_node():
+    layout = decompose((4096,) * 3, 4096, 1, [True] * 3, per_node=64)
+    plans = {rank: halo_plan(layout, rank, 1, (True,) * 3, False) for rank in range(640, 704)}
+    assert sum(peer not in plans for plan in plans.values() for peer in plan.sends) == 6 * 4 * 4
+
+
 def test_fair_share_of_cores():
     node, socket = frozenset(range(16)), frozenset(range(8))
     assert fair_share(node, [node] * 3, {}) == 5

@@ -11,7 +11,7 @@ the rank's blocks.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -133,7 +133,12 @@ class InPlace(Transfer):
         for peer, parts in plan.sends.items():
             message = self._message(device, self.headers.outgoing, sources, parts)
             self._requests.append(self._channel.Send_init(message, peer, self._tag))
+        self._peers = [*plan.receives, *plan.sends]
         self._copies = _LocalCopies(device, plan, targets, sources, add=False)
+
+    def poll_peers(self, peers: Container[int]) -> bool:
+        """As `poll`, for the messages to and from these ranks."""
+        return bool(self._test_all([r for r, peer in zip(self._requests, self._peers, strict=True) if peer in peers]))
 
     def _message(self, device: Device, header: Array, fields: Sequence[Any], parts: Sequence[Part]) -> list[Any]:
         """mpi4py's description of a buffer: one struct of the header and the boxes, at their absolute addresses."""

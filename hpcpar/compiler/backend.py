@@ -53,6 +53,6 @@ def _probe(candidate: Any) -> None:
     """Raise unless a small kernel compiles, or loads from the cache, and gives the right result."""
     total = np.zeros(1)
     launch = candidate.compile_kernel(Kernel(_probe_kernel), Variant(2, 1))
-    launch(np.array([[(1, 3), (1, 4)]]), total, np.arange(12.0).reshape(3, 4))
+    launch(np.array([[(1, 3), (1, 4)]]), True, total, np.arange(12.0).reshape(3, 4))
     if total[0] != 4 + 5 + 6 + 8 + 9 + 10:
         raise ArithmeticError("a test kernel gave a wrong result")

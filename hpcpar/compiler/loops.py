@@ -3,29 +3,29 @@
 The loops around a kernel are written as Python source, since their depth and arguments depend on it. For a 2D kernel
 `cell(i, j, a0, a1)`, `compile_kernel` writes
 
-    def launch(tiles, a0, a1):
+    def launch(tiles, prefetches, a0, a1):
         for t in range(len(tiles)):
-            tile(tiles[t], a0, a1)
+            tile(tiles[t], prefetches, a0, a1)
 
-    def tile(box, a0, a1):
+    def tile(box, prefetches, a0, a1):
         for i0 in range(box[0, 0], box[0, 1]):
-            row((i0,), box[-1, 0], box[-1, 1], (a0, a1))
+            row((i0,), box[-1, 0], box[-1, 1], prefetches, (a0, a1))
 
 where `row` is the innermost loop, `for j in range(start, stop): cell(i0, j, a0, a1)`, in LLVM's own terms.
 
 For two fused 2D kernels, of which the first writes a scratch and also runs one cell below the tile, `compile_fused`
 writes a `tile` that allocates the scratch's ring buffer and calls
 
-    def sweep(box, memory0, a0, a1):
+    def sweep(box, prefetches, memory0, a0, a1):
         j0, j1, i0, i1 = box[0, 0], box[0, 1], box[-1, 0], box[-1, 1]
         if j0 == j1:
             return
         ring0 = open0(memory0, 0, i0 - 1)
         for j in range(j0 - 1, j1):
             if j >= j0 - 1:
-                row0((j + 0,), i0 - 1, i1 + 0, (ring0, a0))
+                row0((j + 0,), i0 - 1, i1 + 0, prefetches, (ring0, a0))
             if j >= j0 - 0:
-                row1((j + 0,), i0 - 0, i1 + 0, (a1, ring0))
+                row1((j + 0,), i0 - 0, i1 + 0, prefetches, (a1, ring0))
 """
 
 from __future__ import annotations
@@ -92,15 +92,15 @@ def compile_together(*functions: Function) -> list[Any]:
 
 
 def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
-    """A function of (tiles, *args) that runs the kernel on every cell of an (n, ndim, 2) array of boxes."""
+    """A function of (tiles, prefetches, *args) that runs the kernel on an (n, ndim, 2) array of boxes."""
     translate = _translation(variant._replace(fma=kernel.fma))
     cell = translate(kernel.py_func)
     args = _listed(f"a{n}" for n in range(len(kernel.parameters) - variant.ndim))
     outer_axes = range(variant.ndim - 1)
     source = _nested(
-        f"def tile(box, {args}):",
+        f"def tile(box, prefetches, {args}):",
         *(f"for i{axis} in range(box[{axis}, 0], box[{axis}, 1]):" for axis in outer_axes),
-        f"row(({_listed(f'i{axis}' for axis in outer_axes)}), box[-1, 0], box[-1, 1], ({args}))",
+        f"row(({_listed(f'i{axis}' for axis in outer_axes)}), box[-1, 0], box[-1, 1], prefetches, ({args}))",
     )
     row = _row_loop(translate.jit(cell), variant, independent=not translate.shares_memory)
     tile = define(source, f"{cell.__qualname__}_tile", {"row": row})
@@ -127,7 +127,11 @@ def compile_fused(stages: Sequence[Stage], rings: Sequence[Ring], variant: Varia
     raw = internals.pipeline(lambda: True)  # `launch` optimizes them both
     namespace["sweep"] = numba.njit(pipeline_class=raw, **_INNER)(define(source, f"sweep_{digest[:32]}", namespace))
     memory = _listed(f"np.empty({ring_buffers.size(ring)}, np.{np.dtype(ring.dtype).type.__name__})" for ring in rings)
-    tile = define(_nested(f"def tile(box, {args}):", f"sweep(box, {memory}{args})"), f"fused_{digest[:32]}", namespace)
+    tile = define(
+        _nested(f"def tile(box, prefetches, {args}):", f"sweep(box, prefetches, {memory}{args})"),
+        f"fused_{digest[:32]}",
+        namespace,
+    )
     return _launcher(numba.njit(pipeline_class=raw, **_OPTIONS | internals.HELPER_OPTIONS)(tile), args)
 
 
@@ -143,11 +147,11 @@ def sweep_source(stages: Sequence[Stage], rings: int, ndim: int, args: str) -> s
     for n, (_, its_rings, low, high) in enumerate(stages):
         given = _listed(f"a{next(numbers)}" if ring is None else f"ring{ring}" for ring in its_rings)
         plane = [f"for m in range(box[1, 0] - {low}, box[1, 1] + {high}):"] if ndim == 3 else []
-        row = f"row{n}((j + {high}, {'m' if plane else ''}), i0 - {low}, i1 + {high}, ({given}))"
+        row = f"row{n}((j + {high}, {'m' if plane else ''}), i0 - {low}, i1 + {high}, prefetches, ({given}))"
         calls.append(_nested(f"if j >= j0 - {low + high}:", *plane, row))
     lead = max(stage.low + stage.high for stage in stages)
     body.append(_block(f"for j in range(j0 - {lead}, j1):", calls))
-    return _block(f"def sweep(box, {_listed(f'memory{n}' for n in range(rings))}{args}):", body)
+    return _block(f"def sweep(box, prefetches, {_listed(f'memory{n}' for n in range(rings))}{args}):", body)
 
 
 def _block(head: str, body: Iterable[str]) -> str:
@@ -155,7 +159,9 @@ def _block(head: str, body: Iterable[str]) -> str:
 
 
 def _launcher(tile: Any, args: str) -> Any:
-    source = _nested(f"def launch(tiles, {args}):", "for t in range(len(tiles)):", f"tile(tiles[t], {args})")
+    source = _nested(
+        f"def launch(tiles, prefetches, {args}):", "for t in range(len(tiles)):", f"tile(tiles[t], prefetches, {args})"
+    )
     return _entry(define(source, f"{tile.__qualname__}_launch", {"tile": tile}))
 
 
@@ -167,7 +173,7 @@ def _row_loop(cell: Any, variant: Variant, *, independent: bool) -> Any:
     at run time, and gives up beyond a handful.
     """
 
-    def row(typing: Any, outer: Any, start: Any, stop: Any, args: Any) -> Any:
+    def row(typing: Any, outer: Any, start: Any, stop: Any, prefetches: Any, args: Any) -> Any:
         cell_type = typing.resolve_value_type(cell)
         cell_signature = cell_type.get_call_type(typing, (*outer, numba.intp, *args), {})
 
@@ -177,11 +183,11 @@ def _row_loop(cell: Any, variant: Variant, *, independent: bool) -> Any:
 
             internals.use_widest_vectors(builder.function)
             run_cell = context.get_function(cell_type, cell_signature)
-            row, given = (cgutils.unpack_tuple(builder, values[n]) for n in (0, 3))
+            row, given = (cgutils.unpack_tuple(builder, values[n]) for n in (0, 4))
             arrays = list(zip(args, given, strict=True))
-            (_, low, high, _) = values
+            (_, low, high, is_on, _) = values
             with (
-                prefetch.runs(context, builder, arrays, row, (low, high), variant.margin) as (first, last),
+                prefetch.runs(context, builder, arrays, row, (low, high), variant.margin, is_on) as (first, last),
                 cgutils.for_range(builder, last, start=first) as loop,
             ):
                 for index in [*row, loop.index]:
@@ -194,7 +200,7 @@ def _row_loop(cell: Any, variant: Variant, *, independent: bool) -> Any:
                 _declare_parallel(builder.module, body, latch)
             return context.get_dummy_value()
 
-        return numba.void(outer, start, stop, args), emit
+        return numba.void(outer, start, stop, prefetches, args), emit
 
     return intrinsic(row)
 

@@ -3,7 +3,7 @@
 The results have the same bits. But these loops are rarely vectorized, never fused, and compiled anew in each process.
 They keep the GIL, so threads take turns, and `atomic_add` can be a plain sum. For a 2D kernel with two arguments:
 
-    def launch(tiles, a0, a1):
+    def launch(tiles, prefetches, a0, a1):
         for box in tiles:
             for i0 in range(box[0, 0], box[0, 1]):
                 for i1 in range(box[1, 0], box[1, 1]):
@@ -55,12 +55,12 @@ def compile_together(*functions: Function) -> list[Any]:
 
 
 def compile_kernel(kernel: Kernel, variant: Variant) -> Any:
-    """A function of (tiles, *args) that runs the kernel on every cell of an (n, ndim, 2) array of boxes."""
+    """A function of (tiles, prefetches, *args) that runs the kernel on an (n, ndim, 2) array of boxes."""
     translation = _translation(variant._replace(fma=kernel.fma))
     cell = translation(kernel.py_func)
     indices = [f"i{axis}" for axis in range(variant.ndim)]
     args = [f"a{n}" for n in range(len(kernel.parameters) - variant.ndim)]
-    lines = [f"def launch({', '.join(['tiles', *args])}):", "for box in tiles:"]
+    lines = [f"def launch({', '.join(['tiles', 'prefetches', *args])}):", "for box in tiles:"]
     lines += [f"for {index} in range(box[{axis}, 0], box[{axis}, 1]):" for axis, index in enumerate(indices)]
     lines += [f"cell({', '.join([*indices, *args])})"]
     source = "\n".join("    " * depth + line for depth, line in enumerate(lines))

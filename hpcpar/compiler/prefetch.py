@@ -1,6 +1,7 @@
 """Ask for the memory that a sweep will need next, so that it arrives while the present row is computed.
 
 A core's own prefetcher loses the thread at each page and each edge of a tile, and among many arrays.
+Whether this pays is left to `device.tuning`.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from hpcpar.compiler.internals import cgutils
 
 _RUN = 128
 """The cells that are computed between two bursts of requests."""
+_WHOLE_ROW = 1 << 30
 _LINE = 64
 _MOST_COMPONENTS = 4
 """Of more, a kernel may well use only a few."""
@@ -30,24 +32,32 @@ _DATA = _I32(1)
 
 @contextlib.contextmanager
 def runs(
-    context: Any, builder: Any, args: Sequence[tuple[Any, Any]], row: Sequence[Any], span: tuple[Any, Any], reach: int
+    context: Any,
+    builder: Any,
+    args: Sequence[tuple[Any, Any]],
+    row: Sequence[Any],
+    span: tuple[Any, Any],
+    reach: int,
+    is_on: Any,
 ) -> Iterator[tuple[Any, Any]]:
     """Emit a loop over the runs of a row's `span`, and give each one's ends. `args` are types with their values.
 
-    A run first asks for its cells in the next row or plane that a stencil of that `reach` has yet to touch.
+    If `is_on`, a run first asks for its cells in the next row or plane that a stencil of that `reach` has yet to touch.
     """
     if not row:
         yield span
         return
     whole = row[0].type
     (start, stop) = span
-    with cgutils.for_range_slice(builder, start, stop, whole(_RUN)) as (first, _):
+    run = builder.select(is_on, whole(_RUN), whole(_WHOLE_ROW))
+    with cgutils.for_range_slice(builder, start, stop, run) as (first, _):
         left = builder.sub(stop, first)
-        count = builder.select(builder.icmp_signed("<", left, whole(_RUN)), left, whole(_RUN))
+        count = builder.select(builder.icmp_signed("<", left, run), left, run)
         ahead = [builder.add(row[0], whole(reach + 1)), *row[1:], first]
-        for kind, value in args:
-            if isinstance(kind, types.Array) and kind.layout == "C" and kind.ndim - len(ahead) in (0, 1):
-                _ask(context, builder, kind, context.make_array(kind)(context, builder, value), ahead, count)
+        with builder.if_then(is_on):
+            for kind, value in args:
+                if isinstance(kind, types.Array) and kind.layout == "C" and kind.ndim - len(ahead) in (0, 1):
+                    _ask(context, builder, kind, context.make_array(kind)(context, builder, value), ahead, count)
         yield first, builder.add(first, count)
 
 

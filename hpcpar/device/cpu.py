@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -18,7 +20,7 @@ from hpcpar.compiler.kernel import Kernel
 from hpcpar.compiler.variant import TILE_HEIGHT, TILE_WIDTH, Ring, Stage, Variant
 from hpcpar.core import clock
 from hpcpar.core.arrays import Array, IndexBox
-from hpcpar.device import limbs, regions
+from hpcpar.device import limbs, regions, tuning
 from hpcpar.device.base import Device
 from hpcpar.device.regions import Region
 
@@ -33,6 +35,14 @@ def _cut(box: IndexBox, axis: int, parts: int) -> list[IndexBox]:
     lo, hi = box[axis]
     edges = sorted({lo + (hi - lo) * part // parts for part in range(parts + 1)})
     return [(*box[:axis], span, *box[axis + 1 :]) for span in itertools.pairwise(edges)]
+
+
+class _Shares(list[NDArray[np.int64]]):
+    """Each thread's tiles, and the number of their `cells`."""
+
+    def __init__(self, shares: Iterable[NDArray[np.int64]], cells: int) -> None:
+        super().__init__(shares)
+        self.cells = cells
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,6 +61,7 @@ class Cpu(Device):
     def __init__(self, threads: int = 1, memory: int = 0) -> None:
         self.threads = threads
         self.memory = memory
+        self._trials = collections.defaultdict[Any, tuning.Trial](tuning.Trial)
         self._lines = itertools.cycle(range(0, 7 * 64 * 64, 7 * 64))
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, lead: int = 0) -> Array:
@@ -84,7 +95,7 @@ class Cpu(Device):
                     count = -((part[across][0] - part[across][1]) // most)
                     tiles = [piece for tile in tiles for piece in _cut(tile, across, count)]
                 share += tiles
-        return [np.array(share, np.int64) for share in shares if share]
+        return _Shares((np.array(share, np.int64) for share in shares if share), cells)
 
     def tile_items(self, count: int, cost: float) -> list[NDArray[np.int64]]:
         return _runs(count, min(self._threads_for(int(count * cost)), count))
@@ -125,10 +136,20 @@ class Cpu(Device):
         return functools.partial(self._launch, compiled, args)
 
     def _launch(self, compiled: Any, args: Sequence[Any], shares: Sequence[Any]) -> None:
+        if (cells := getattr(shares, "cells", 0)) < tuning.LEAST_CELLS:
+            return self._run(compiled, shares, False, args)
+        trial = self._trials[compiled, cells.bit_length()]
+        begun = time.perf_counter()
+        self._run(compiled, shares, trial.prefetches, args)
+        if not trial.is_over:
+            trial.record((time.perf_counter() - begun) / cells)
+        return None
+
+    def _run(self, compiled: Any, shares: Sequence[Any], prefetches: bool, args: Sequence[Any]) -> None:
         if len(shares) == 1:
-            compiled(shares[0], *args)
+            compiled(shares[0], prefetches, *args)
         else:
-            self._in_parallel(compiled, shares, *args)
+            self._in_parallel(compiled, shares, prefetches, *args)
 
     def mover(self, pairs: Sequence[tuple[Region, Region]], *, add: bool = False) -> Callable[[Array, Array], None]:
         move = compile_cached(regions.move)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +13,9 @@ from numpy.typing import NDArray
 
 from hpcpar.core.arrays import Array, IndexBox
 from hpcpar.core.errors import InputError
-from hpcpar.core.plans import Plan
-from hpcpar.device.base import Device
+from hpcpar.grid.overlap import Overlap
 from hpcpar.grid.subdomain import Subdomain
 
-_CELLS_BETWEEN_POLLS = 1 << 18
-_MOST_POLLS = 64
 _COARSE = 8
 _BOX_HEIGHT = 3
 """Coarse cells in the height of a box: fused kernels compute a border around each box again."""
@@ -66,41 +62,7 @@ class Cells:
     @functools.cached_property
     def overlap(self) -> Overlap:
         """The same cells, in the order of a kernel that runs while the halos travel."""
-        return Overlap(self._device, self.boxes, _interior(self._plan, self._padded, self._halo))
-
-
-class Overlap:
-    """Some `boxes`, cut into slabs along the first axis.
-
-    Until the messages have arrived, a rank computes each slab's part of the `interior`, and polls MPI between slabs.
-    After that it takes slabs whole, as the thin shell around the interior costs several times as much for each cell.
-
-    Attributes:
-        interior: the tiles of each slab's part.
-    """
-
-    def __init__(self, device: Device, boxes: Sequence[IndexBox], interior: IndexBox) -> None:
-        self._device = device
-        parts = [split_off_shell(box, interior) for box in boxes]
-        cells = sum(math.prod(hi - lo for lo, hi in box) for core, _ in parts for box in core)
-        is_polled = device.name == "cpu" and any(shell for _, shell in parts)  # a GPU works while the host waits
-        count = min(_MOST_POLLS, 1 + cells // (_CELLS_BETWEEN_POLLS * device.threads)) if is_polled else 1
-        self._boxes = boxes
-        self._count = count
-        self._interior_box = interior
-        slabs = ([part for box in boxes if (part := _slab(box, n, n + 1, count))] for n in range(count))
-        cores = ([core for box in slab for core in split_off_shell(box, interior)[0]] for slab in slabs)
-        self.interior = [device.tile(core) if core else None for core in cores]
-        self._rests: dict[int, Any] = {}
-
-    def rest(self, done: int) -> Any:
-        """The tiles of all that is left after so many slabs' interiors, or None."""
-        if done not in self._rests:
-            begun = (part for box in self._boxes if (part := _slab(box, 0, done, self._count)))
-            boxes = [shell for box in begun for shell in split_off_shell(box, self._interior_box)[1]]
-            boxes += [part for box in self._boxes if (part := _slab(box, done, self._count, self._count))]
-            self._rests[done] = self._device.tile(boxes) if boxes else None
-        return self._rests[done]
+        return Overlap(self._device, self.boxes, self._plan, self._padded, self._halo)
 
 
 def near(grid: Subdomain, mask: Array | tuple[Array, ...]) -> Cells:
@@ -181,35 +143,3 @@ def boxes_near(mask: NDArray[np.bool_], shared: Sequence[tuple[bool, bool]], *, 
     return [
         tuple((lo * _COARSE, min(hi * _COARSE, n)) for (lo, hi), n in zip(span, shape, strict=True)) for span in spans
     ]
-
-
-def _interior(plan: Plan, padded: Sequence[int], halo: int) -> IndexBox:
-    """The cells that neither read a halo that another rank fills, nor are being sent to one."""
-    lows = [0] * len(padded)
-    highs = list(padded)
-    for parts in plan.receives.values():
-        for box, _ in parts:
-            sides = [(axis, lo < halo) for axis, (lo, hi) in enumerate(box) if lo < halo or hi > padded[axis] - halo]
-            if len(sides) == 1:  # a corner comes from another rank only if a face beside it does
-                ((axis, low),) = sides
-                (lows if low else highs)[axis] = 2 * halo if low else padded[axis] - 2 * halo
-    return tuple(zip(lows, highs, strict=True))
-
-
-def split_off_shell(box: IndexBox, interior: IndexBox) -> tuple[list[IndexBox], list[IndexBox]]:
-    """The part of `box` within `interior`, and boxes that cover the remainder."""
-    core = list(box)
-    shell = []
-    for axis, ((lo, hi), (inner_lo, inner_hi)) in enumerate(zip(box, interior, strict=True)):
-        a, b = max(lo, inner_lo), min(hi, inner_hi)
-        if a >= b:
-            return [], [box]
-        shell += [(*core[:axis], span, *core[axis + 1 :]) for span in ((lo, a), (b, hi)) if span[0] < span[1]]
-        core[axis] = (a, b)
-    return [tuple(core)], shell
-
-
-def _slab(box: IndexBox, start: int, stop: int, parts: int) -> IndexBox | None:
-    lo, hi = box[0]
-    a, b = (lo + (hi - lo) * p // parts for p in (start, stop))
-    return ((a, b), *box[1:]) if a < b else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -298,7 +298,7 @@ class Grid(Subdomain):
             launch = clock.span("compute", kernel.py_func.__name__)(launch)
         try:
             if halos:
-                _overlap(launch, cells, *halos)
+                cells.overlap.run(launch, *halos)
             else:
                 cells.run(launch)
         except Exception:
@@ -377,22 +377,6 @@ class Grid(Subdomain):
         """
         check_field(self, field)
         boundary.fill(field._domain if field.stagger or self.stagger else self, field, axis, side, kind, value)
-
-
-def _overlap(launch: Callable[[Any], None], cells: Cells, halos: Transfer, arrays: list[Array]) -> None:
-    """Compute the interior while the halos travel, and then all that is left."""
-    overlap = cells.overlap
-    halos.begin(arrays, arrays)
-    done = 0
-    for tiles in overlap.interior:
-        if len(overlap.interior) > 1 and halos.poll():
-            break
-        if tiles is not None:
-            launch(tiles)
-        done += 1
-    halos.end(arrays)
-    if (rest := overlap.rest(done)) is not None:
-        launch(rest)
 
 
 def _per_axis(value: Any, ndim: int, name: str) -> Sequence[Any]:

@@ -22,9 +22,10 @@ from hpcpar.core.arrays import Array, IndexBox
 from hpcpar.core.errors import InputError
 from hpcpar.core.layout import Layout
 from hpcpar.core.plans import window_plan
-from hpcpar.grid.cells import Cells, split_off_shell
+from hpcpar.grid.cells import Cells
 from hpcpar.grid.field import Field, check_field, check_no_transfer
 from hpcpar.grid.grid import Grid
+from hpcpar.grid.overlap import split_off_shell
 
 
 class Nest:

@@ -71,6 +71,26 @@ def test_the_nodes_are_simulated(tmp_path):
     assert found == ["0 1 0 1\n", "0 0 2 2\n", "0 1 2\n"]
 
 
+def test_blocks_that_are_numbered_by_node(tmp_path):
+    """Two nodes of four ranks each take a square of blocks, where rank order would give each a row."""
+    text = """
+        world = hp.init("cpu")
+        results = []
+        for ranks in world, world.split(world.rank):
+            grid = hp.Grid(ranks, (32, 80), periodic=True)
+            f, u = grid.random(1), grid.field()
+            hp.Poisson(grid, shift=1.0, method="multigrid").solve(f, u)
+            fft = hp.FFT(grid)
+            results.append([u.gather(), fft.backward(fft.forward(f)).gather()])
+            if ranks is world:
+                assert (grid.ranks, grid.layout.node) == ((2, 4), (2, 2))
+        if world.rank == 0:
+            np.testing.assert_array_equal(results[0][0], results[1][0])
+            np.testing.assert_allclose(results[0][1], results[1][1], atol=1e-14)
+    """
+    run(8, *script(tmp_path, text), env=NODES["in blocks"][1])
+
+
 def test_the_demo(tmp_path):
     run(1, HPCPAR, "demo", "--device", "cpu", "--out", tmp_path / "1", timeout=600)
     job = run(3, *BARE, HPCPAR, "demo", "--device", "cpu", "--out", tmp_path / "3", env=THREE_NODES, timeout=600)

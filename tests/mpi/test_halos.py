@@ -1,9 +1,12 @@
+import itertools
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import hpcpar as hp
+from hpcpar.comm import transport
+from hpcpar.grid import overlap
 from reference import field_of, mirrors, noise
 
 pytestmark = pytest.mark.mpi
@@ -88,7 +91,14 @@ def box_filter(i, j, k, v, u):
 
 @pytest.mark.parametrize("shape", [(14, 5, 6), (90, 80, 70)])
 @pytest.mark.parametrize("ranks", [None, (1, 1, 0)])
-def test_overlapped_apply(world, shape, ranks):
+@pytest.mark.parametrize("polls", [0, 2, 100])
+def test_overlapped_apply(world, shape, ranks, polls, monkeypatch):
+    """The messages are not seen to arrive in so many polls."""
+    asked = itertools.cycle(range(polls + 1))
+    poll = transport.Transfer.poll
+    monkeypatch.setattr(transport.Transfer, "poll", lambda self: next(asked) == polls and poll(self))
+    monkeypatch.setattr(overlap, "_CELLS_BETWEEN_POLLS", 1 << 13)
+    monkeypatch.setattr(overlap, "_SECONDS_FOR_A_ROWS_END", 1 if polls == 2 else 0)
     shape = shape if ranks is None else shape[::-1]
     grid = hp.Grid(world, shape, periodic=True, halo=2, ranks=ranks)
     u, v = field_of(grid, whole := noise(shape)), grid.field()
