@@ -14,7 +14,7 @@ import hpcpar as hp
 from hpcpar import attention, cli, pipeline, training
 from launching import BARE, HPCPAR, ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def snippets(page, language):
