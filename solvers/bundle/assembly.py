@@ -1,19 +1,20 @@
 """Form a rank's share of the reduced system S x = b, which `schur` derives, or multiply by S without forming it.
 
-Both are sums over observations. A CPU gives each image a thread, in `schur`'s kernels. A GPU splits the sums into the
-parts of `segments`. For that it lists the pairs (n, o) of observations of one point, sorted by their two images. Each
-adds C_n' (I [n = o] - Z_n Z_o') C_o to those images' block of S. Nothing here is collective.
+Both are sums over observations. To form S, the pairs (n, o) of observations of one point are listed, sorted by their two
+images. Each adds C_n' (I [n = o] - Z_n Z_o') C_o to those images' block of S. A GPU splits the sums into the parts of
+`segments`, and a CPU into `pair_batches`. Where the list would be too long, and for products, a CPU gives each image a
+thread, in `schur`'s kernels. Nothing here is collective.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
 import hpcpar as hp
 from hpcpar.solvers.bundle import observation, schur, segments
+from hpcpar.solvers.bundle.pair_batches import Pairs, sum_batches
 from hpcpar.solvers.bundle.blocks import Matrix
 from hpcpar.solvers.bundle.projection import MAX_WIDTH, Array
 from hpcpar.solvers.bundle.schur import H, Scene, Tracks, Width, _jacobian_times, _linearize, _point, _whiten
@@ -24,30 +25,65 @@ _ROWS = 3
 """Of a block, for one thread. A whole block's sums would not fit in its registers."""
 _PAIRS_PER_PART = 32
 _OBSERVATIONS_PER_PART = 8
+_MOST_LISTED_PAIRS = 12
+"""For an observation, on a CPU, where a pair takes 8 bytes. Any problem may have 32 MB more."""
+
+
+def _first_in_image(n: int, tracks: Tracks) -> int:
+    """The first observation of the same point in the same image as `n`. An image can see a point twice."""
+    first = np.int64(n)
+    while first > tracks.starts[tracks.point[n]] and tracks.image[first - 1] == tracks.image[n]:
+        first -= 1
+    return first
 
 
 @hp.compiled
-def _covisibility(tracks: Tracks, columns: Array) -> Array:
-    """Where each row begins in the pattern of the upper triangle of S. Fills `columns`, unless that is empty."""
-    count = len(tracks.image_starts) - 1
-    starts = np.zeros(count + 1, np.int64)
-    marks = np.full(count, -1)
+def _covisibility(tracks: Tracks, codes: Array, pair_counts: Array) -> int:
+    """The number of blocks in the upper triangle of S.
+
+    Unless they are empty, `codes` gets each one's row times the images plus its column, and `pair_counts` its pairs.
+    """
+    images = len(tracks.image_starts) - 1
+    block_of = np.empty(images, np.int64)
+    for j in range(images):
+        block_of[j] = -1
     found = 0
-    for i in range(count):
+    for i in range(images):
+        first_block = found
         for at in range(tracks.image_starts[i], tracks.image_starts[i + 1]):
-            n = np.int64(tracks.by_image[at])
-            for other in range(n, tracks.starts[tracks.point[n] + 1]):
-                if marks[tracks.image[other]] != i:
-                    marks[tracks.image[other]] = i
-                    if len(columns):
-                        columns[found] = i * count + tracks.image[other]
+            n = tracks.by_image[at]
+            for other in range(_first_in_image(n, tracks), tracks.starts[tracks.point[n] + 1]):
+                j = tracks.image[other]
+                if block_of[j] < first_block:
+                    block_of[j] = found
                     found += 1
-        starts[i + 1] = found
-    return starts
+                if len(codes):
+                    codes[block_of[j]] = i * images + j
+                    pair_counts[block_of[j]] += 1
+    return found
+
+
+@hp.compiled
+def _fill_pairs(pairs: Pairs, places: Array, rows: Array, columns: Array, tracks: Tracks) -> None:
+    """List the pairs of each block of these `rows` and `columns`, from its place on. The `places` move to the ends."""
+    images = len(tracks.image_starts) - 1
+    block_of = np.empty(images, np.int64)
+    block = 0
+    for i in range(images):
+        while block < len(rows) and rows[block] == i:
+            block_of[columns[block]] = block
+            block += 1
+        for at in range(tracks.image_starts[i], tracks.image_starts[i + 1]):
+            n = tracks.by_image[at]
+            for other in range(_first_in_image(n, tracks), tracks.starts[tracks.point[n] + 1]):
+                place = places[block_of[tracks.image[other]]]
+                pairs.left[place] = n
+                pairs.right[place] = other
+                places[block_of[tracks.image[other]]] = place + 1
 
 
 class ByImages:
-    """The sums, with a thread for each image. Not collective.
+    """The sums as a CPU does them: with a thread for each image, or for each block if it lists the pairs. Not collective.
 
     Args:
         world: for the device.
@@ -66,19 +102,28 @@ class ByImages:
         self._is_diagonal = is_diagonal
         self._images = self.block_count = len(tracks.image_starts) - 1
         self._nanoseconds = 50 * len(tracks.image) / max(self._images, 1)
+        self._listed: tuple[Array, Pairs] | None = None
         if not is_diagonal:
-            self.block_count = int(self._covisibility(np.zeros(0, np.int64))[-1])
-
-    def _covisibility(self, columns: Array) -> Array:
-        return _covisibility(Tracks(*map(self._world.to_host, self._tracks)), columns)
+            self.block_count = _covisibility(Tracks(*map(world.to_host, tracks)), *np.zeros((2, 0), np.int64))
 
     def entries(self) -> tuple[Array, Array]:
-        """The row and the column of each block, on the device, in the order of rows and columns. Not collective."""
+        """The row and the column of each block, on the device, in the order of rows and columns. Not collective.
+
+        It also lists the blocks' pairs, unless they are too many.
+        """
         xp = self._world.xp
         if self._is_diagonal:
             return xp.arange(self._images), xp.arange(self._images)
-        self._covisibility(codes := np.empty(self.block_count, np.int64))
-        rows, columns = np.divmod(np.sort(codes), max(self._images, 1))
+        tracks = Tracks(*map(self._world.to_host, self._tracks))
+        codes, pair_counts = np.zeros((2, self.block_count), np.int64)
+        _covisibility(tracks, codes, pair_counts)
+        order = np.argsort(codes)
+        rows, columns = np.divmod(codes[order], max(self._images, 1))
+        starts = np.append(0, pair_counts[order].cumsum())
+        if starts[-1] <= _MOST_LISTED_PAIRS * len(tracks.image) + 2**22:
+            pairs = Pairs(*np.empty((2, starts[-1]), np.uint32))
+            _fill_pairs(pairs, starts.copy(), rows, columns, tracks)
+            self._listed = xp.asarray(starts), Pairs(*map(xp.asarray, pairs))
         return xp.asarray(rows), xp.asarray(columns)
 
     def form(self, s: Matrix, b: Array, added: Array, factors: Array, scene: Scene, damping: float) -> None:
@@ -86,8 +131,14 @@ class ByImages:
 
         `factors` and `scene` are as in `schur`.
         """
-        given = *s.plain[:2], factors, self._tracks, scene, damping, self._width
-        self._world.apply(schur.form_reduced_system, len(b), s.blocks, b, added, *given, cost=3 * self._nanoseconds)
+        results = s.blocks, b, added
+        given = factors, self._tracks, scene, damping, self._width
+        if self._listed:
+            cost = self._nanoseconds * len(b) / max(self.block_count, 1)
+            self._world.apply(sum_batches, self.block_count, *results, *self._listed, *given, cost=cost)
+        else:
+            cost = 3 * self._nanoseconds
+            self._world.apply(schur.form_reduced_system, len(b), *results, *s.plain[:2], *given, cost=cost)
 
     def to_images(self, out: Array, y: Array, x: Array, added: Array, factors: Array, scene: Scene) -> None:
         """Set `out` to S `x`. `y`, `added`, `factors` and `scene` are as in `schur.to_images`. Not collective."""
@@ -95,14 +146,7 @@ class ByImages:
         self._world.apply(schur.to_images, len(x), out, *given, cost=self._nanoseconds)
 
 
-class _Pairs(NamedTuple):
-    """Each pair's observations: `left` is in the image of its block's row, and `right` in that of its column."""
-
-    left: Array
-    right: Array
-
-
-def _list_pairs(world: hp.World, tracks: Tracks, is_diagonal: bool) -> tuple[_Pairs, Array]:
+def _list_pairs(world: hp.World, tracks: Tracks, is_diagonal: bool) -> tuple[Pairs, Array]:
     """The pairs, sorted by block; and where each block's begin."""
     xp = world.xp
     images = max(len(tracks.image_starts) - 1, 1)
@@ -122,7 +166,7 @@ def _list_pairs(world: hp.World, tracks: Tracks, is_diagonal: bool) -> tuple[_Pa
     keys = keys[order]
     is_boundary = xp.ones(len(keys) + 1, bool)
     is_boundary[1:-1] = keys[1:] != keys[:-1]
-    return _Pairs(left[order], right[order]), xp.flatnonzero(is_boundary)
+    return Pairs(left[order], right[order]), xp.flatnonzero(is_boundary)
 
 
 @hp.kernel(fma=True)
@@ -130,7 +174,7 @@ def sum_pairs(
     item: int,
     sums: Array,
     parts: Parts,
-    pairs: _Pairs,
+    pairs: Pairs,
     factors: Array,
     tracks: Tracks,
     scene: Scene,

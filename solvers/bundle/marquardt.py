@@ -27,10 +27,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import hpcpar as hp
-from hpcpar.solvers.bundle import schur, segments, triangulation
+from hpcpar.solvers.bundle import point_batches, schur, segments, triangulation
 from hpcpar.solvers.bundle.camera_shares import CameraShare
 from hpcpar.solvers.bundle.cameras import Cameras, Flags, Selection, Unknowns, Values
-from hpcpar.solvers.bundle.observation import needs_lenses
+from hpcpar.solvers.bundle.observation import kinds_of, needs_lenses
 from hpcpar.solvers.bundle.partition import Partition
 from hpcpar.solvers.bundle.priors import CenterTerms, ControlTerms
 from hpcpar.solvers.bundle.problem import Problem, Settings
@@ -107,7 +107,13 @@ class Solver:
         self._tracks = part.device_tracks
         self.held = part.to_owners(held)
         self.system = ReducedCameraSystem(world, part, self._tracks, self._unknowns, settings.method)
-        self._costs = needs_lenses(problem.models) if not problem.has_bearings else None, problem.has_bearings or None
+        models = () if problem.has_bearings else problem.models
+        self._costs = {
+            "has_lenses": needs_lenses(models),
+            "has_bearings": problem.has_bearings or None,
+            "kinds": kinds_of(models),
+            "is_robust": settings.loss != "l2" or None,
+        }
         images = len(problem.image_ids)
         self._centers = problem.position_priors and CenterTerms(world, problem.position_priors, part.images, images)
         self._control = problem.control and ControlTerms(world, problem.control, part.rows)
@@ -137,7 +143,7 @@ class Solver:
     def _scene_of(self, cameras: Cameras, points: Array) -> Scene:
         xp = self.world.xp
         images = xp.asarray(cameras.table(np.arange(len(cameras.frame_of))), order=self._layout)
-        return Scene(images, xp.asarray(points, order=self._layout), self._loss, *self._costs)
+        return Scene(images, xp.asarray(points, order=self._layout), self._loss, **self._costs)
 
     def _cost_of(self, cameras: Cameras, scene: Scene, squares: Array = None) -> float:
         squares = self._per_point[:0] if squares is None else squares
@@ -216,7 +222,7 @@ class Solver:
         world = self.world
         scene = scene._replace(loss=self._loss._replace(least_curvature=self._curvature))
         count = len(self._per_point)
-        world.apply(schur.eliminate, count, self._factors, self.held, self._tracks, scene, damping, cost=100)
+        point_batches.eliminate(world, self._factors, self.held, self._tracks, scene, damping)
         if self._control:
             self._control.eliminate(self._factors, self.held, self._tracks, scene, damping)
         priors = self._centers.linearized(cameras, self._unknowns.width) if self._centers else None
@@ -225,8 +231,7 @@ class Solver:
             return None
         step, x, camera_decrease = solved
         points = world.xp.empty_like(scene.points)
-        given = self._factors, self._tracks, scene, self.system.width
-        world.apply(schur.to_points, count, self._y, x, *given, cost=100)
+        point_batches.to_points(world, self._y, x, self._factors, self._tracks, scene, self.system.width)
         world.apply(schur.back_substitute, count, points, self._per_point, scene.points, self._y, self._factors)
         decrease = (camera_decrease + self._per_point.sum()).item()
         predicted = world.sum(decrease if np.isfinite(step).all() else math.nan)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hpcpar.solvers.bundle import bearings, lenses, projection
 from hpcpar.solvers.bundle.cameras import MODELS
-from hpcpar.solvers.bundle.projection import FISHEYE, KIND, POSE, Array, Loss, Vector
+from hpcpar.solvers.bundle.projection import ALL_KINDS, FISHEYE, KIND, POSE, TANGENTIAL, Array, Kinds, Loss, Vector
 from hpcpar.solvers.bundle.vectors import plus
 
 Linearized = tuple[float, float, Vector, Vector]
@@ -27,6 +27,8 @@ class Scene(NamedTuple):
         loss: of the residuals.
         has_lenses: True if any image has one of the kinds of `lenses`, and else None.
         has_bearings: True for the cost of `bearings`, and else None.
+        kinds: those of `projection` that the images have.
+        is_robust: None if the loss is `l2`.
     """
 
     images: Array
@@ -34,6 +36,8 @@ class Scene(NamedTuple):
     loss: Loss
     has_lenses: bool | None = None
     has_bearings: bool | None = None
+    kinds: Kinds = ALL_KINDS
+    is_robust: bool | None = True
 
 
 def needs_lenses(models: Sequence[str]) -> bool | None:
@@ -41,20 +45,26 @@ def needs_lenses(models: Sequence[str]) -> bool | None:
     return any(MODELS[model][0] > FISHEYE for model in set(models)) or None
 
 
+def kinds_of(models: Sequence[str]) -> Kinds:
+    """`Scene.kinds`, for cameras with these `models`."""
+    found = {MODELS[model][0] for model in set(models)}
+    return Kinds(TANGENTIAL in found or None, FISHEYE in found or None)
+
+
 def _residual(
-    row: Array, point: Vector, pixel: Array, has_lenses: bool | None, has_bearings: bool | None
+    row: Array, point: Vector, pixel: Array, has_lenses: bool | None, has_bearings: bool | None, kinds: Kinds
 ) -> tuple[float, float]:
     if has_bearings is not None:
         return bearings.residual(row, point, pixel)
     if has_lenses is not None:  # noqa: SIM102 (the compiler drops only a test that stands alone)
         if row[KIND] > FISHEYE:
             return lenses.residual(row, point, pixel)
-    return projection.residual(row, point, pixel)
+    return projection.residual(row, point, pixel, kinds)
 
 
 def residual(row: Array, point: Vector, pixel: Array, scene: Scene) -> tuple[float, float]:
     """As `projection.residual`, for the `scene`'s cost."""
-    return _residual(row, point, pixel, scene.has_lenses, scene.has_bearings)
+    return _residual(row, point, pixel, scene.has_lenses, scene.has_bearings, scene.kinds)
 
 
 def reweighted(
@@ -66,8 +76,9 @@ def reweighted(
     loss: Loss,
     has_lenses: bool | None,
     has_bearings: bool | None,
+    kinds: Kinds,
 ) -> Linearized:
-    """As `projection.linearize`, for the cost that `has_lenses` and `has_bearings` choose."""
+    """As `projection.linearize`, for the cost that `has_lenses`, `has_bearings` and `kinds` choose."""
     if has_bearings is not None:
         return bearings.linearize(jacobian, row, point, pixel, loss)
     if has_lenses is not None:
@@ -75,26 +86,39 @@ def reweighted(
             jacobian[0, k] = jacobian[1, k] = 0.0
         if row[KIND] > FISHEYE:
             return lenses.linearize(jacobian, width, row, point, pixel, loss)
-    return projection.linearize(jacobian, width, row, point, pixel, loss)
+    return projection.linearize(jacobian, width, row, point, pixel, loss, kinds)
 
 
-def linearize(jacobian: Array, width: int, row: Array, point: Vector, pixel: Array, scene: Scene) -> Linearized:
-    """As `reweighted`, for the `scene`, and with Triggs's correction.
+def _corrected(jacobian: Array, width: int, weighted: Linearized, loss: Loss) -> Linearized:
+    """With Triggs's correction.
 
     For the curvature a along the residual r, that multiplies the Jacobians by I - (1 - sqrt a) r r' / r'r, and divides
     r by sqrt a, which keeps the gradient.
     """
-    loss = scene.loss
-    r0, r1, g0, g1 = reweighted(jacobian, width, row, point, pixel, loss, scene.has_lenses, scene.has_bearings)
-    if loss.least_curvature < 1.0:
-        square = r0 * r0 + r1 * r1
-        curvature = projection.curvature(square, loss)
-        if curvature < 1.0:
-            root = math.sqrt(curvature)
-            a0, a1 = (root - 1.0) * r0 / square, (root - 1.0) * r1 / square
-            for k in range(width):
-                along_r = r0 * jacobian[0, k] + r1 * jacobian[1, k]
-                jacobian[0, k] += a0 * along_r
-                jacobian[1, k] += a1 * along_r
-            return r0 / root, r1 / root, plus(g0, a0 * r0, g0, a0 * r1, g1), plus(g1, a1 * r0, g0, a1 * r1, g1)
-    return r0, r1, g0, g1
+    r0, r1, g0, g1 = weighted
+    square = r0 * r0 + r1 * r1
+    curvature = projection.curvature(square, loss)
+    root = math.sqrt(curvature)
+    share = (root - 1.0) / square if curvature < 1.0 else 0.0
+    a0, a1 = share * r0, share * r1
+    for k in range(width):
+        along_r = r0 * jacobian[0, k] + r1 * jacobian[1, k]
+        jacobian[0, k] += a0 * along_r
+        jacobian[1, k] += a1 * along_r
+    per_root = 1.0 / root
+    return r0 * per_root, r1 * per_root, plus(g0, a0 * r0, g0, a0 * r1, g1), plus(g1, a1 * r0, g0, a1 * r1, g1)
+
+
+def _linearize(
+    jacobian: Array, width: int, row: Array, point: Vector, pixel: Array, scene: Scene, is_robust: bool | None
+) -> Linearized:
+    loss = Loss(0, 1.0, 1.0) if is_robust is None else scene.loss
+    weighted = reweighted(jacobian, width, row, point, pixel, loss, scene.has_lenses, scene.has_bearings, scene.kinds)
+    if is_robust is None:
+        return weighted
+    return _corrected(jacobian, width, weighted, loss) if loss.least_curvature < 1.0 else weighted
+
+
+def linearize(jacobian: Array, width: int, row: Array, point: Vector, pixel: Array, scene: Scene) -> Linearized:
+    """As `reweighted`, for the `scene`, and with Triggs's correction."""
+    return _linearize(jacobian, width, row, point, pixel, scene, scene.is_robust)

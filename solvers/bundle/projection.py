@@ -33,6 +33,19 @@ MAX_WIDTH = 23
 LOSSES = ("l2", "huber", "cauchy")
 
 
+class Kinds(NamedTuple):
+    """For each kind of distortion: True if an image may have it, and else None, so that the compiler drops it.
+
+    A loop over observations is vectorized only without the fisheye's arctangent.
+    """
+
+    tangential: bool | None
+    fisheye: bool | None
+
+
+ALL_KINDS = Kinds(True, True)
+
+
 class Loss(NamedTuple):
     """One of `LOSSES`, by number; the residual in pixels at which it sets in; and the floor of `curvature`."""
 
@@ -77,7 +90,7 @@ def to_camera_frame(row: Array, point: Vector) -> Vector:
     )
 
 
-def distort(row: Array, u: float, v: float) -> tuple[float, float, Vector, Vector]:
+def distort(row: Array, u: float, v: float, kinds: Kinds = ALL_KINDS) -> tuple[float, float, Vector, Vector]:
     """The distorted (u, v); their derivatives uu, uv and vv; and (s, a, r2).
 
     The radial part is s (1 + k1 a + k2 a^2 + ...): s = 1 and a = r^2, or for a fisheye s = theta / r and a = theta^2.
@@ -85,7 +98,8 @@ def distort(row: Array, u: float, v: float) -> tuple[float, float, Vector, Vecto
     k1, k2 = row[LENS + K1], row[LENS + K2]
     p1, p2 = row[LENS + P1], row[LENS + P2]
     r2 = u * u + v * v
-    if row[KIND] == FISHEYE:
+    is_fisheye = kinds.fisheye is not None and row[KIND] == FISHEYE
+    if is_fisheye:
         near = r2 < 1e-8  # where the quotients would cancel, their series are exact to rounding
         s = 1.0 - r2 / 3.0 if near else math.atan(math.sqrt(r2)) / math.sqrt(r2)
         s_r2 = 0.4 * r2 - 1.0 / 3.0 if near else 0.5 * (1.0 / (1.0 + r2) - s) / r2
@@ -103,7 +117,7 @@ def distort(row: Array, u: float, v: float) -> tuple[float, float, Vector, Vecto
     uu = radial + slope * u * u
     uv = slope * u * v
     vv = radial + slope * v * v
-    if row[KIND] == TANGENTIAL:
+    if kinds.tangential is not None and not is_fisheye:  # a radial lens has zeros for P1 and P2
         du = du + 2.0 * p1 * u * v + p2 * (r2 + 2.0 * u * u)
         dv = dv + 2.0 * p2 * u * v + p1 * (r2 + 2.0 * v * v)
         uu = uu + 2.0 * p1 * v + 6.0 * p2 * u
@@ -117,12 +131,12 @@ def reprojection_error(row: Array, du: float, dv: float, pixel: Array) -> tuple[
     return row[LENS + FX] * du + (row[LENS + CX] - pixel[0]), row[LENS + FY] * dv + (row[LENS + CY] - pixel[1])
 
 
-def residual(row: Array, point: Vector, pixel: Array) -> tuple[float, float]:
+def residual(row: Array, point: Vector, pixel: Array, kinds: Kinds = ALL_KINDS) -> tuple[float, float]:
     """The squared residual, and the depth. A point exactly in the camera's plane has no projection, and counts as 0."""
     x, y, z = to_camera_frame(row, point)
     if z == 0:
         return 0.0, z
-    du, dv, _, _ = distort(row, x * (1.0 / z), y * (1.0 / z))
+    du, dv, _, _ = distort(row, x * (1.0 / z), y * (1.0 / z), kinds)
     r0, r1 = reprojection_error(row, du, dv, pixel)
     return r0 * r0 + r1 * r1, z
 
@@ -145,7 +159,7 @@ def rotate_to_world(row: Array, g: Vector) -> Vector:
 
 
 def linearize(
-    jacobian: Array, width: int, row: Array, point: Vector, pixel: Array, loss: Loss
+    jacobian: Array, width: int, row: Array, point: Vector, pixel: Array, loss: Loss, kinds: Kinds = ALL_KINDS
 ) -> tuple[float, float, Vector, Vector]:
     """The residual's two components, weighted for the `loss`, and the derivatives of each by the point.
 
@@ -154,7 +168,7 @@ def linearize(
     at = to_camera_frame(row, point)
     per_z = 1.0 / at[2] if at[2] != 0 else 0.0
     u, v = at[0] * per_z, at[1] * per_z
-    du, dv, (uu, uv, vv), (s, a, r2) = distort(row, u, v)
+    du, dv, (uu, uv, vv), (s, a, r2) = distort(row, u, v, kinds)
     r0, r1 = reprojection_error(row, du, dv, pixel)
     w = weight(r0 * r0 + r1 * r1, loss) if at[2] != 0 else 0.0
     fx, fy = w * row[LENS + FX], w * row[LENS + FY]
@@ -168,7 +182,7 @@ def linearize(
     first[POSE + FX], first[POSE + K1], first[POSE + K2] = w * du, k0, k0 * a
     second[POSE + FX], second[POSE + K1], second[POSE + K2] = w * dv, k1, k1 * a
     if width > POSE + FY:
-        fisheye = row[KIND] == FISHEYE
+        fisheye = kinds.fisheye is not None and row[KIND] == FISHEYE
         first[POSE + FY], second[POSE + FY] = 0.0, w * dv
         first[POSE + P1] = k0 * a * a if fisheye else 2.0 * fx * u * v
         second[POSE + P1] = k1 * a * a if fisheye else fy * (r2 + 2.0 * v * v)

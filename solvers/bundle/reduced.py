@@ -20,7 +20,7 @@ import scipy.linalg
 import scipy.sparse
 
 import hpcpar as hp
-from hpcpar.solvers.bundle import schur, segments
+from hpcpar.solvers.bundle import point_batches, segments
 from hpcpar.solvers.bundle.assembly import Assembler, assembler_for
 from hpcpar.solvers.bundle.blocks import Matrix, Operator, Pattern, Structure
 from hpcpar.solvers.bundle.cameras import Cameras, Indices, Unknowns, Values
@@ -185,7 +185,7 @@ class ReducedCameraSystem:
         y = world.xp.empty((len(factors), 3), order=segments.layout(world))
 
         def product(out: Array, x: Array) -> None:
-            world.apply(schur.to_points, len(y), y, x, factors, self._tracks, scene, self.width, cost=100)
+            point_batches.to_points(world, y, x, factors, self._tracks, scene, self.width)
             self._assembler.to_images(out, y, x, self._diagonal_damping, factors, scene)
             if priors:
                 out[priors.images] += (priors.blocks * x[priors.images][:, None]).sum(axis=2)

@@ -113,16 +113,13 @@ def _normal_equations(p: int, tracks: Tracks, scene: Scene) -> tuple[Matrix, Vec
 def _factor(f: Array, is_held: bool, normal: Matrix, g: Vector, damping: float) -> None:
     v0, v1, v2 = normal
     least = 1e-6 * (v0[0] + v1[1] + v2[2])  # a ray along an axis leaves nothing there to scale the damping by
-    if is_held or not least > 1e-290:
-        for k in range(FACTOR):
-            f[k] = 0.0
-        return
+    is_free = (not is_held) & (least > 1e-290)
     d0, d1, d2 = damping * max(v0[0], least), damping * max(v1[1], least), damping * max(v2[2], least)
-    i0 = 1.0 / math.sqrt(v0[0] + d0)
+    i0 = hp.select(is_free, 1.0 / math.sqrt(v0[0] + d0), 0.0)
     l10, l20 = v0[1] * i0, v0[2] * i0
-    i1 = 1.0 / math.sqrt(v1[1] + d1 - l10 * l10)
+    i1 = hp.select(is_free, 1.0 / math.sqrt(v1[1] + d1 - l10 * l10), 0.0)
     l21 = (v1[2] - l20 * l10) * i1
-    i2 = 1.0 / math.sqrt(v2[2] + d2 - l20 * l20 - l21 * l21)
+    i2 = hp.select(is_free, 1.0 / math.sqrt(v2[2] + d2 - l20 * l20 - l21 * l21), 0.0)
     f[0], f[1], f[2] = i0, -l10 * i0 * i1, i1
     f[3], f[4], f[5] = (l21 * l10 * i1 - l20) * i0 * i2, -l21 * i1 * i2, i2
     f[H], f[H + 1], f[H + 2] = _whiten(f, g)
