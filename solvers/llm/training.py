@@ -47,11 +47,15 @@ def train(
     """
     world = world or hp.init()
     folder = Path(out)
-    earlier = cli.earlier_case(world, folder) or {}
+    earlier = cli.earlier_case(world, folder)
+    if not isinstance(earlier, dict):  # there is none, or it is another program's
+        earlier = {}
     with clock.span("file", "read the model and the data"):
         settings.replicas(world.size)
         source = pretrained.locate(world, model, weights=False)
         _refuse_to_replace(world, folder, source, text_file, settings.validation)
+        if not (earlier or options.get("overwrite")):
+            _refuse_other_models(world, folder)
         config = inputs.read_config(world, source, settings)
         has_room_for_a_copy = planning.check_fit(world, config, settings)
         date = earlier.get("date") or world.broadcast(datetime.date.today().isoformat())
@@ -77,6 +81,8 @@ def train(
         say("a CPU gains nothing from bfloat16, so this run computes in float32")
     state: dict[str, Any] = {"optimizer": trainer.optimizer, "losses": [], "idle": []}
     with cli.Attempt(world, folder, state, case, **options) as attempt:
+        if earlier.get("lora") and not settings.lora:
+            results.remove_adapter(world, folder)
         _check_same_config(state, config, folder)
         if attempt.step > settings.steps:
             raise hp.InputError(f"{folder} is already at step {attempt.step}, past --steps; use --overwrite")
@@ -135,6 +141,8 @@ class _Loop:
                     self._metrics.append(0, validation_loss=self._validate(0))
                 found = self._step(corpus, step)
                 done = step + 1
+                if done == settings.steps and not self._trainer.has_finite_weights():  # no later loss would show it
+                    self._diverged(f"the weights are not finite after step {done}", weights_of=done)
                 if done % settings.validate_every == 0 or done == settings.steps:
                     found["validation_loss"] = self._validate(done)
                 seconds = self._attempt.seconds()
@@ -181,6 +189,14 @@ def _refuse_to_replace(world: hp.World, folder: Path, *given: str | os.PathLike[
         for path in map(Path, filter(None, given)):
             if any(path.resolve().is_relative_to((folder / name).resolve()) for name in ("model", "adapter")):
                 raise hp.InputError(f"the result would replace the input, {path}; choose another folder for it")
+
+
+def _refuse_other_models(world: hp.World, folder: Path) -> None:
+    """In a folder that holds no run. One with a summary has had its checkpoints deleted, and `Attempt` judges it."""
+    with world.together(f"use {folder}"):
+        for path in (folder / "model", folder / "adapter") if world.rank == 0 else ():
+            if path.exists() and not (folder / "summary.json").exists():
+                raise hp.InputError(f"{path} is not from a run, and the result could replace it; {cli.AFRESH}")
 
 
 def _stage_layers(config: Config, settings: Settings, blocks: list[range]) -> list[int]:
