@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.spatial.transform import Rotation
 
 import hpcpar as hp
 from hpcpar import cli
+from hpcpar.solvers.bundle import quaternions
 from hpcpar.solvers.bundle.camera_shares import AnyCameras, CameraShare
-from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Flags, Values, lens_columns, lens_table, poses_of
+from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Flags, Values, lens_columns, lens_table, poses_of_quaternions
 from hpcpar.solvers.bundle.problem import Problem, Settings
 from hpcpar.solvers.bundle.projection import FX, FY, K1, K2
 from hpcpar.solvers.bundle.runs import joined
@@ -63,30 +63,31 @@ def adjust(
 ) -> Adjusted:
     """Adjust cameras and points to their observations, by Levenberg-Marquardt. Collective.
 
-    Args:
-        cameras: (c, 9), as in BAL: a rotation vector, a translation, the focal length, k1 and k2. With `intrinsics`,
-            (c, 6): the rotation vector and translation of COLMAP's `cam_from_world`.
-        points: (n, 3).
-        camera_index, point_index: (m,), for each observation.
-        pixels: (m, 2).
-        settings: the loss, what is held constant, and when to stop.
-        intrinsics: a list of COLMAP's (model, parameters).
-        intrinsics_index: (c,), which of those each camera uses; by default its own.
-        sharded: if False, all ranks give the same arrays. If True, each gives all cameras, any of the observations,
-            and its share of the points, whose indices count on from rank to rank; it gets that share back.
-        world: the ranks; by default all.
-        out: a folder in which the run checkpoints, and from which it resumes.
-        options: `overwrite`, `checkpoint_every` and `max_wall`, as for `hp.Run`.
+        Args:
+            cameras: (c, 9), as in BAL: a rotation vector, a translation, the focal length, k1 and k2. With `intrinsics`,
+                (c, 6): the rotation vector and translation of COLMAP's `cam_from_world`.
+            points: (n, 3).
+            camera_index, point_index: (m,), for each observation.
+            pixels: (m, 2).
+            settings: the loss, what is held constant, and when to stop.
+            intrinsics: a list of COLMAP's (model, parameters).
+            intrinsics_index: (c,), which of those each camera uses; by default its own.
+            sharded: if False, all ranks give the same arrays. If True, each gives all cameras, any of the observations,
+                and its share of the points, whose indices count on from rank to rank; it gets that share back.
+            world: the ranks; by default all.
+            out: a folder in which the run checkpoints, and from which it resumes.
+            options: `overwrite`, `checkpoint_every` and `max_wall`, as for `hp.Run`.
 
-    Two constant cameras, at x = 1 and x = -1, see a point 10 in front of them:
+        Two constant cameras, at x = 1 and x = -1, see a point 10 in front of them:
 
-    >>> import hpcpar as hp
-    >>> cameras = [(0, 0, 0, x, 0, 0, 800, 0, 0) for x in (-1, 1)]
-    >>> constant = Settings(fix_cameras="all", fix_intrinsics="all")
-    >>> pixels = [(-40, 80), (120, 80)]
-    >>> result = adjust(cameras, [(0, 0, -9)], [0, 1], [0, 0], pixels, constant, world=hp.init("cpu"))
-    >>> result.points.round(3).tolist(), result.summary["termination"]
-    ([[0.5, 1.0, -10.0]], 'convergence')
+        >>> import hpcpar as hp
+    from hpcpar.solvers.bundle import quaternions
+        >>> cameras = [(0, 0, 0, x, 0, 0, 800, 0, 0) for x in (-1, 1)]
+        >>> constant = Settings(fix_cameras="all", fix_intrinsics="all")
+        >>> pixels = [(-40, 80), (120, 80)]
+        >>> result = adjust(cameras, [(0, 0, -9)], [0, 1], [0, 0], pixels, constant, world=hp.init("cpu"))
+        >>> result.points.round(3).tolist(), result.summary["termination"]
+        ([[0.5, 1.0, -10.0]], 'convergence')
     """
     world = world or hp.init()
     with world.together("take the arrays"):
@@ -165,7 +166,7 @@ def problem_of(
     if not count:
         raise hp.InputError("the problem has no cameras")
     images = np.arange(count)
-    frames = poses_of(Rotation.from_rotvec(rows[:, :3]), rows[:, 3:6])
+    frames = poses_of_quaternions(quaternions.from_rotation_vectors(rows[:, :3]), rows[:, 3:6])
     if intrinsics is None:
         models = ["RADIAL"] * count
         lenses = np.zeros((len(rows), lens_columns(models[:1])))
@@ -200,7 +201,7 @@ def camera_rows(rows: Values, before: AnyCameras, after: AnyCameras) -> Values:
     result = rows.copy()
     if (moved := (before.frames != after.frames).any(axis=(1, 2))).any():
         poses = after.frames[moved] * (_FLIP if bal else 1)
-        result[moved, :3] = Rotation.from_matrix(poses[:, :, :3]).as_rotvec()
+        result[moved, :3] = quaternions.to_rotation_vectors(quaternions.from_matrices(poses[:, :, :3]))
         result[moved, 3:6] = poses[:, :, 3]
     if bal:
         result[:, 6:] = after.lenses[:, [FX, K1, K2]]

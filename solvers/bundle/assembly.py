@@ -1,9 +1,9 @@
 """Form a rank's share of the reduced system S x = b, which `schur` derives, or multiply by S without forming it.
 
-Both are sums over observations. To form S, the pairs (n, o) of observations of one point are listed, sorted by their two
-images. Each adds C_n' (I [n = o] - Z_n Z_o') C_o to those images' block of S. A GPU splits the sums into the parts of
-`segments`, and a CPU into `pair_batches`. Where the list would be too long, and for products, a CPU gives each image a
-thread, in `schur`'s kernels. Nothing here is collective.
+Both are sums over observations. To form S, the pairs (n, o) of observations of one point are listed, sorted by their
+two images. Each adds C_n' (I [n = o] - Z_n Z_o') C_o to those images' block of S. A GPU splits the sums into the parts
+of `segments`, and a CPU into `pair_batches`. Where the list would be too long, and for products, a CPU gives each image
+a thread, in `schur`'s kernels. Nothing here is collective.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import numpy as np
 
 import hpcpar as hp
 from hpcpar.solvers.bundle import observation, schur, segments
-from hpcpar.solvers.bundle.pair_batches import Pairs, sum_batches
 from hpcpar.solvers.bundle.blocks import Matrix
+from hpcpar.solvers.bundle.pair_batches import Pairs, sum_batches
 from hpcpar.solvers.bundle.projection import MAX_WIDTH, Array
 from hpcpar.solvers.bundle.schur import H, Scene, Tracks, Width, _jacobian_times, _linearize, _point, _whiten
 from hpcpar.solvers.bundle.segments import Parts, SegmentedSum, locate
@@ -26,64 +26,48 @@ _ROWS = 3
 _PAIRS_PER_PART = 32
 _OBSERVATIONS_PER_PART = 8
 _MOST_LISTED_PAIRS = 12
-"""For an observation, on a CPU, where a pair takes 8 bytes. Any problem may have 32 MB more."""
-
-
-def _first_in_image(n: int, tracks: Tracks) -> int:
-    """The first observation of the same point in the same image as `n`. An image can see a point twice."""
-    first = np.int64(n)
-    while first > tracks.starts[tracks.point[n]] and tracks.image[first - 1] == tracks.image[n]:
-        first -= 1
-    return first
+_SHORT_LIST = 2**22
+"""A CPU's list takes 8 bytes a pair. It may have the first for each observation, and the second beyond those."""
+_NO_PAIRS = Pairs(*np.empty((2, 0), np.uint32))
 
 
 @hp.compiled
-def _covisibility(tracks: Tracks, codes: Array, pair_counts: Array) -> int:
-    """The number of blocks in the upper triangle of S.
+def _covisibility(tracks: Tracks, block_of: Array, codes: Array, places: Array, pairs: Pairs) -> int:
+    """Go through all pairs by rows of the upper triangle of S, and return the number of its blocks.
 
-    Unless they are empty, `codes` gets each one's row times the images plus its column, and `pair_counts` its pairs.
+    A row's blocks are numbered as they are found. Unless it is empty, `codes` gets each one's row times the images plus
+    its column, and each of its pairs adds 1 to its entry of `places`. Unless `pairs` is empty, they are stored at those
+    places. `block_of` is room for a row, and is full of -1.
     """
-    images = len(tracks.image_starts) - 1
-    block_of = np.empty(images, np.int64)
-    for j in range(images):
-        block_of[j] = -1
+    images = len(block_of)
     found = 0
     for i in range(images):
         first_block = found
         for at in range(tracks.image_starts[i], tracks.image_starts[i + 1]):
             n = tracks.by_image[at]
-            for other in range(_first_in_image(n, tracks), tracks.starts[tracks.point[n] + 1]):
-                j = tracks.image[other]
+            p = tracks.point[n]
+            first = np.int64(n)
+            while first > tracks.starts[p] and tracks.image[first - 1] == i:  # an image can see a point twice
+                first -= 1
+            for other in range(first, tracks.starts[p + 1]):
+                j = tracks.image[np.uint64(other)]  # an unsigned index is not checked for a sign
                 if block_of[j] < first_block:
                     block_of[j] = found
+                    if len(codes):
+                        codes[found] = i * images + j
                     found += 1
                 if len(codes):
-                    codes[block_of[j]] = i * images + j
-                    pair_counts[block_of[j]] += 1
+                    block = np.uint64(block_of[j])
+                    place = np.uint64(places[block])
+                    places[block] += 1
+                    if len(pairs.left):
+                        pairs.left[place] = n
+                        pairs.right[place] = other
     return found
 
 
-@hp.compiled
-def _fill_pairs(pairs: Pairs, places: Array, rows: Array, columns: Array, tracks: Tracks) -> None:
-    """List the pairs of each block of these `rows` and `columns`, from its place on. The `places` move to the ends."""
-    images = len(tracks.image_starts) - 1
-    block_of = np.empty(images, np.int64)
-    block = 0
-    for i in range(images):
-        while block < len(rows) and rows[block] == i:
-            block_of[columns[block]] = block
-            block += 1
-        for at in range(tracks.image_starts[i], tracks.image_starts[i + 1]):
-            n = tracks.by_image[at]
-            for other in range(_first_in_image(n, tracks), tracks.starts[tracks.point[n] + 1]):
-                place = places[block_of[tracks.image[other]]]
-                pairs.left[place] = n
-                pairs.right[place] = other
-                places[block_of[tracks.image[other]]] = place + 1
-
-
 class ByImages:
-    """The sums as a CPU does them: with a thread for each image, or for each block if it lists the pairs. Not collective.
+    """The sums on a CPU, with a thread for each image, or for each block if it lists the pairs. Not collective.
 
     Args:
         world: for the device.
@@ -104,7 +88,11 @@ class ByImages:
         self._nanoseconds = 50 * len(tracks.image) / max(self._images, 1)
         self._listed: tuple[Array, Pairs] | None = None
         if not is_diagonal:
-            self.block_count = _covisibility(Tracks(*map(world.to_host, tracks)), *np.zeros((2, 0), np.int64))
+            self.block_count = self._covisibility(*np.zeros((2, 0), np.int64))
+
+    def _covisibility(self, codes: Array, places: Array, pairs: Pairs = _NO_PAIRS) -> int:
+        tracks = Tracks(*map(self._world.to_host, self._tracks))
+        return int(_covisibility(tracks, np.full(self._images, -1), codes, places, pairs))
 
     def entries(self) -> tuple[Array, Array]:
         """The row and the column of each block, on the device, in the order of rows and columns. Not collective.
@@ -114,16 +102,16 @@ class ByImages:
         xp = self._world.xp
         if self._is_diagonal:
             return xp.arange(self._images), xp.arange(self._images)
-        tracks = Tracks(*map(self._world.to_host, self._tracks))
-        codes, pair_counts = np.zeros((2, self.block_count), np.int64)
-        _covisibility(tracks, codes, pair_counts)
+        codes, pair_counts, places = np.zeros((3, self.block_count), np.int64)
+        self._covisibility(codes, pair_counts)
         order = np.argsort(codes)
-        rows, columns = np.divmod(codes[order], max(self._images, 1))
         starts = np.append(0, pair_counts[order].cumsum())
-        if starts[-1] <= _MOST_LISTED_PAIRS * len(tracks.image) + 2**22:
+        if starts[-1] <= _MOST_LISTED_PAIRS * len(self._tracks.image) + _SHORT_LIST:
+            places[order] = starts[:-1]
             pairs = Pairs(*np.empty((2, starts[-1]), np.uint32))
-            _fill_pairs(pairs, starts.copy(), rows, columns, tracks)
+            self._covisibility(codes, places, pairs)
             self._listed = xp.asarray(starts), Pairs(*map(xp.asarray, pairs))
+        rows, columns = np.divmod(codes[order], max(self._images, 1))
         return xp.asarray(rows), xp.asarray(columns)
 
     def form(self, s: Matrix, b: Array, added: Array, factors: Array, scene: Scene, damping: float) -> None:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial.transform import Rotation
 
 from hpcpar import InputError
 from hpcpar.solvers.bundle import lenses as kinds
+from hpcpar.solvers.bundle import quaternions
 from hpcpar.solvers.bundle.lenses import K3, K4, K5, K6, SX1, SX2, SY1, SY2
 from hpcpar.solvers.bundle.projection import (
     CX,
@@ -103,6 +103,11 @@ def poses_of(rotations: Any, translations: Any) -> Values:
     return np.concatenate([rotations.as_matrix(), np.reshape(translations, (-1, 3, 1))], axis=2)
 
 
+def poses_of_quaternions(rotations: Values, translations: Values) -> Values:
+    """As `poses_of`, from (n, 4) `rotations` as `quaternions` has them, and (n, 3) `translations`."""
+    return np.concatenate([quaternions.to_matrices(rotations), translations[:, :, None]], axis=2)
+
+
 def _moved(poses: Values, step: Values) -> Values:
     """Translated by delta, and then rotated by omega.
 
@@ -113,7 +118,7 @@ def _moved(poses: Values, step: Values) -> Values:
         return poses
     translated = poses.copy()
     translated[:, :, 3] += step[:, 3:POSE]
-    return np.asarray(Rotation.from_rotvec(step[:, :3]).as_matrix() @ translated)
+    return np.asarray(quaternions.to_matrices(quaternions.from_rotation_vectors(step[:, :3])) @ translated)
 
 
 @dataclasses.dataclass(frozen=True)

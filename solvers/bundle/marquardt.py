@@ -108,7 +108,7 @@ class Solver:
         self.held = part.to_owners(held)
         self.system = ReducedCameraSystem(world, part, self._tracks, self._unknowns, settings.method)
         models = () if problem.has_bearings else problem.models
-        self._costs = {
+        self._costs: dict[str, Any] = {
             "has_lenses": needs_lenses(models),
             "has_bearings": problem.has_bearings or None,
             "kinds": kinds_of(models),
@@ -162,10 +162,12 @@ class Solver:
         """
         world = self.world
         scene = self._scene
+        given = self._per_point, self.held, self._tracks, scene
+        world.apply(triangulation.flag_near_plane, len(self.held), *given, cost=20)
+        if not world.max(self._per_point.any().item()):
+            return 0
         points = world.xp.empty_like(scene.points)
-        world.apply(
-            triangulation.retriangulate, len(points), points, self._per_point, self.held, self._tracks, scene, cost=20
-        )
+        world.apply(triangulation.retriangulate, len(points), points, *given, cost=20)
         count = world.sum(int(self._per_point.sum().item()))
         if count:
             self._scene = scene._replace(points=points)

@@ -1,9 +1,9 @@
 """The blocks of the reduced system, with a CPU's vector lanes across pairs of observations. Nothing here is collective.
 
 Each pair (n, o) of observations of one point adds C_n' (I [n = o] - Z_n Z_o') C_o to their two images' block of S; see
-`schur`. A thread takes a block, and goes through its pairs in batches. A batch's arrays have the pair, or lane, as their
-last axis, and the compiler vectorizes the loops over that. All lanes have the same two images, so only the points are
-gathered. Each element of the block has `_PARTIAL_SUMS` sums, whatever the width of a vector, which so changes no bit.
+`schur`. A thread takes a block, and goes through its pairs in batches. A batch's arrays have the pair, or lane, as
+their last axis, and the compiler vectorizes the loops over that. All lanes have the same two images, so only the points
+are gathered. Each element of the block has `_PARTIAL_SUMS` sums on any CPU, so the width of a vector changes no bit.
 """
 
 from __future__ import annotations

@@ -15,15 +15,19 @@ import functools
 from typing import Any
 
 import numpy as np
-from scipy.spatial import cKDTree
 
 import hpcpar as hp
-from hpcpar.solvers.bundle.cameras import Flags, Indices
+from hpcpar.core import clock
+from hpcpar.solvers.bundle.camera_shares import AnyCameras
+from hpcpar.solvers.bundle.cameras import Flags, Indices, Values
 from hpcpar.solvers.bundle.problem import Problem
 from hpcpar.solvers.bundle.projection import Array
 from hpcpar.solvers.bundle.runs import Runs
 from hpcpar.solvers.bundle.schur import Tracks
 from hpcpar.solvers.bundle.segments import offsets, sort_by_key
+
+_FEW_IMAGES = 100
+"""On one rank the order serves only the cache, and for so few it gains less than finding it takes."""
 
 
 @hp.kernel
@@ -35,9 +39,26 @@ def _first_image(p: int, keys: Array, image: Array, starts: Array) -> None:
     keys[p] = least
 
 
+def order_in_space(centers: Values) -> Indices:
+    """The order of the (n, 3) `centers` among the leaves of their k-d tree. Not collective."""
+    with clock.span("file", "import SciPy's k-d tree"):  # which takes longer than adjusting a small model
+        from scipy.spatial import cKDTree
+
+    return np.asarray(cKDTree(centers, leafsize=1).indices)
+
+
+def _order_images(world: hp.World, cameras: AnyCameras) -> Indices:
+    if world.size == 1 and len(cameras.frame_of) <= _FEW_IMAGES:
+        return np.arange(len(cameras.frame_of))
+    centers = cameras.centers()
+    return np.asarray(world.broadcast(None if world.rank else order_in_space(centers)))
+
+
 def _owners(world: hp.World, keys: Array, work: Array, count: int) -> Array:
     """Each point's rank, when all ranks' points are sorted by key and cut into equal sums of work."""
     xp = world.xp
+    if world.size == 1:
+        return xp.zeros(len(keys), np.uint32)
     order, starts = sort_by_key(world, keys, count)
     before = offsets(world, work[order])
     mine = world.to_host(xp.diff(before[starts]))
@@ -69,9 +90,7 @@ class Partition:
         self._world = world
         self.first: int = world.exscan(len(held))
         self.total: int = world.sum(len(held))
-        centers = problem.cameras.centers()
-        image_order: Any = world.broadcast(None if world.rank else cKDTree(centers, leafsize=1).indices)
-        del centers
+        image_order = _order_images(world, problem.cameras)
         image_count = len(image_order)
         position = xp.asarray(np.argsort(image_order).astype(np.uint32))
 

@@ -25,18 +25,31 @@ def draw(path: Path, history: list[dict[str, Any]], before: Any, report: Report,
     if not cli.draws(path):
         return
     with cli.figure(path, (11, 6)) as figure:
-        axes = figure.subplot_mosaic([["cost", "scene"], ["residuals", "scene"]], width_ratios=[2, 3])
+        figure.set_layout_engine(None)  # fixed margins take half the time
+        margins = {"left": 0.085, "right": 0.98, "bottom": 0.09, "top": 0.94, "hspace": 0.4, "wspace": 0.22}
+        axes = figure.subplot_mosaic(
+            [["cost", "scene"], ["residuals", "scene"]], width_ratios=[2, 3], gridspec_kw=margins
+        )
         axes["cost"].plot([max(row["cost"], 1e-30) for row in history], ".-")
         scale = "log" if history[0]["cost"] > 10 * history[-1]["cost"] > 0 else "linear"
         axes["cost"].set(xlabel="iteration", ylabel="cost", yscale=scale, title=f"cost: {history[-1]['cost']:.7g}")
         axes["cost"].locator_params(axis="x", integer=True)
+        if scale == "log":
+            _label_decades(axes["cost"].yaxis, "{x:.0e}")
         axes["residuals"].stairs(before, EDGES, fill=True, color="0.8", label="before")
         axes["residuals"].stairs(report.histogram, EDGES, linewidth=1.5, label="after")
         title = f"RMS residual: {report.keys['rms_pixels']:.3g} pixels"
         axes["residuals"].set(xlabel="residual (pixels)", ylabel="observations", xscale="log", title=title)
+        _label_decades(axes["residuals"].xaxis, "{x:g}")
         axes["residuals"].legend(frameon=False)
         draw_scene(axes["scene"], report.sample, centers)
         axes["scene"].set_title(f"{report.keys['images']:,} images, {report.keys['points']:,} points")
+
+
+def _label_decades(axis: Any, style: str) -> None:
+    """In plain text of a format `style`, and without minor ticks. Typeset powers of ten are slow."""
+    axis.set_major_formatter(style)
+    axis.minorticks_off()
 
 
 def view_of(points: Values, centers: Values) -> Values:

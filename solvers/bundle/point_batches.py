@@ -115,7 +115,7 @@ def to_group(group: int, y: Array, x: Array, factors: Array, tracks: Tracks, sce
 
 
 def eliminate(world: hp.World, factors: Array, held: Array, tracks: Tracks, scene: Scene, damping: float) -> None:
-    """Set the `factors`, as suits the `world`'s device; with `held`, `tracks`, `scene` and `damping`. Not collective."""
+    """Set the `factors`, as suits the `world`'s device; with `held`, `tracks`, `scene`, `damping`. Not collective."""
     _apply(world, schur.eliminate, eliminate_group, factors, held, tracks, scene, damping)
 
 

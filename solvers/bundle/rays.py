@@ -11,7 +11,20 @@ import hpcpar as hp
 from hpcpar.solvers.bundle import observation
 from hpcpar.solvers.bundle.cameras import Values
 from hpcpar.solvers.bundle.lenses import EQUIRECTANGULAR, RADIAL_FIRST, THIN_PRISM
-from hpcpar.solvers.bundle.projection import ALL_KINDS, CX, CY, FISHEYE, FX, FY, KIND, LENS, MAX_WIDTH, Array, Loss, Vector
+from hpcpar.solvers.bundle.projection import (
+    ALL_KINDS,
+    CX,
+    CY,
+    FISHEYE,
+    FX,
+    FY,
+    KIND,
+    LENS,
+    MAX_WIDTH,
+    Array,
+    Loss,
+    Vector,
+)
 from hpcpar.solvers.bundle.vectors import along, dot, plus, unit
 
 _PIXEL_TOLERANCE = 1e-6
@@ -43,7 +56,9 @@ def _unproject(n: int, rays: Array, pixels: Array, lens: Array, table: Array, ha
     ray = undistorted_ray(row, pixels[n])
     rays[n, 0] = rays[n, 1] = rays[n, 2] = math.nan
     for _ in range(_MOST_STEPS):
-        r0, r1, g0, g1 = observation.reweighted(unused, 0, row, ray, pixels[n], Loss(0, 1.0, 1.0), has_lenses, None, ALL_KINDS)
+        r0, r1, g0, g1 = observation.reweighted(
+            unused, 0, row, ray, pixels[n], Loss(0, 1.0, 1.0), has_lenses, None, ALL_KINDS
+        )
         if r0 * r0 + r1 * r1 < _PIXEL_TOLERANCE * _PIXEL_TOLERANCE:
             rays[n, 0], rays[n, 1], rays[n, 2] = ray
             break

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 import hpcpar as hp
 from hpcpar.io.sfm.colmap import Model
 from hpcpar.io.sfm.colmap_records import CAMERA, Pose
+from hpcpar.solvers.bundle import quaternions
 from hpcpar.solvers.bundle.camera_shares import AnyCameras, CameraShare
-from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Flags, Indices, Values, lens_table, poses_of
+from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Flags, Indices, Values, lens_table, poses_of_quaternions
 from hpcpar.solvers.bundle.problem import Problem
 from hpcpar.solvers.bundle.runs import Runs, joined
 from hpcpar.solvers.bundle.solve import Solution
@@ -27,14 +27,14 @@ def _matrices(poses: Sequence[Any]) -> Values:
     if not poses:
         return np.zeros((0, 3, 4))
     values = np.array(poses)
-    return poses_of(Rotation.from_quat(values[:, [1, 2, 3, 0]]), values[:, 4:])
+    return poses_of_quaternions(values[:, :4], values[:, 4:])
 
 
 def _updated_poses(poses: Sequence[Any], before: Values, after: Values) -> list[Pose]:
     """A pose that has not moved keeps its very bits."""
     if not poses:
         return []
-    values = np.hstack([Rotation.from_matrix(after[:, :, :3]).as_quat(canonical=True)[:, [3, 0, 1, 2]], after[:, :, 3]])
+    values = np.hstack([quaternions.from_matrices(after[:, :, :3]), after[:, :, 3]])
     return list(map(tuple, np.where((before == after).all(axis=(1, 2))[:, None], poses, values).tolist()))
 
 

@@ -68,9 +68,14 @@ def _block_matrix(rows: Indices, columns: Indices, blocks: Values, shape: tuple[
 
 
 @hp.compiled
-def _add_dense(half: Array, blocks: Array, rows: Array, columns: Array, starts: Array, to: Array, k: Array) -> None:
-    """Add K' U K, where U + U' is S, of which `blocks` are the upper triangle, and K is in compressed rows."""
+def _add_dense(
+    half: Array, blocks: Array, b: Array, rows: Array, columns: Array, starts: Array, to: Array, k: Array
+) -> None:
+    """Add K' U K, and in the last row K' b. U + U' is S, of which `blocks` are the upper triangle; K is CSR."""
     width = blocks.shape[1]
+    for i in range(len(b)):
+        for left in range(starts[i], starts[i + 1]):
+            half[-1, to[left]] += k[left] * b[i]
     for n in range(len(blocks)):
         for i in range(width):
             for left in range(starts[rows[n] * width + i], starts[rows[n] * width + i + 1]):
@@ -162,8 +167,8 @@ class ReducedCameraSystem:
             self._k_blocks = self._unknowns.block_jacobian(cameras, self._images)
             self._k = _block_matrix(*self._k_blocks, (count, len(self._unknowns.free)))
             if self.method == "dense":
-                self._k_free = self._k.tocsr()[:, np.flatnonzero(self._unknowns.free)]
-                self._k_free.eliminate_zeros()
+                self._k_rows = self._k.tocsr()
+                self._k_rows.eliminate_zeros()  # which leaves only the columns of free parameters
             else:
                 self._pcg = self._pcg or _BlockJacobiPcg(world, self._k_blocks, count, self._unknowns)
                 self._pcg.set_jacobian(self._k_blocks[2])
@@ -196,24 +201,22 @@ class ReducedCameraSystem:
         world = self._world
         free = self._unknowns.free
         count = self._unknowns.count
-        k = self._k_free
-        numbers = (self._unknowns.first_unknown[:, None] + free.cumsum(axis=1) - 1)[free]
+        k = self._k_rows
+        numbers = self._unknowns.first_unknown[:, None] + free.cumsum(axis=1) - 1
         system = np.zeros((count + 1, count))
-        _add_dense(system, world.to_host(self._s.blocks), *self._entries, k.indptr, numbers[k.indices], k.data)
+        blocks, b = world.to_host(self._s.blocks), world.to_host(self._b).ravel()
+        _add_dense(system, blocks, b, *self._entries, k.indptr, numbers.ravel()[k.indices], k.data)
         system[:-1] += system[:-1].T
-        system[-1, numbers] = world.to_host(self._b).ravel() @ k
         system = world.sum(system)
         solution = None
         if world.rank == 0:  # alone, so that all ranks get the same bits
             factor, failed = scipy.linalg.lapack.dpotrf(regularized(system[:-1]).T, overwrite_a=True)
             if not failed and np.isfinite(system[-1]).all():
-                solution = (
-                    scipy.linalg.cho_solve((factor, False), system[-1], check_finite=False) if count else system[-1]
-                )
+                solution = scipy.linalg.lapack.dpotrs(factor, system[-1])[0] if count else system[-1]
         if (solution := world.broadcast(solution)) is None:
             return None
         step = np.zeros(free.shape)
-        step[free] = solution[numbers]
+        step[free] = solution[numbers[free]]
         return step
 
 

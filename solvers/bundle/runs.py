@@ -34,6 +34,8 @@ class Runs:
 
     def fetch(self, numbers: Array, run: Array) -> Array:
         """The rows with these ascending `numbers`, of the array of which this rank has the `run`; on the host."""
+        if self._world.size == 1:
+            return run[numbers]
         rows, askers = self.send(numbers, np.full(len(numbers), self._world.rank))
         return self._world.shuffle(askers, run[rows])[0]
 

@@ -78,6 +78,18 @@ def _track_loss(p: int, point: Vector, tracks: Tracks, scene: Scene) -> float:
 
 
 @hp.kernel
+def flag_near_plane(p: int, flags: Array, held: Array, tracks: Tracks, scene: Scene) -> None:
+    """Set `flags[p]` to 1 if `retriangulate` would try to move the point, and else to 0. Not collective.
+
+    Most problems have no such point, and this compiles several times as soon.
+    """
+    is_near = False
+    for n in range(tracks.starts[p], tracks.starts[p + 1]):
+        is_near |= _is_near_plane(scene.images[tracks.image[n]], _point(p, scene))
+    flags[p] = 1.0 if is_near and not held[p] else 0.0
+
+
+@hp.kernel
 def retriangulate(p: int, points: Array, moved: Array, held: Array, tracks: Tracks, scene: Scene) -> None:
     """Set `points[p]`, of (points, 3), to the new estimate, and `moved[p]` to 1 if that differs from the `scene`'s.
 

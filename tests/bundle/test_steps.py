@@ -13,10 +13,12 @@ from aerial import Block, aerial, noise_floor, residuals
 from hpcpar.solvers.bundle import (
     Settings,
     adjust,
+    assembly,
     bearings,
     marquardt,
     observation,
     projection,
+    quaternions,
     rays,
     reduced,
     segments,
@@ -130,6 +132,36 @@ def test_a_step_is_that_of_global_levenberg_marquardt(world, monkeypatch, method
     assert found.summary["initial_cost"] == pytest.approx(RHO[loss](squares).sum() / 2, rel=1e-12)
     np.testing.assert_allclose(found.points, expected.points, atol=1e-5)
     np.testing.assert_allclose(found.cameras, expected.cameras, atol=1e-3)
+
+
+@pytest.mark.parametrize("loss", ["l2", "huber"])
+def test_batches_give_the_steps_of_a_thread_for_each_image(world, monkeypatch, loss):
+    """With observations made twice, an unseen point, and blocks of S that have fewer pairs than a batch, or many."""
+    block = aerial(4, 500)
+    chosen = np.r_[: len(block.pixels), 3:50]
+    pixels = np.random.default_rng(0).normal(block.pixels[chosen], 0.1)
+    points = np.vstack([block.points, [0, 0, 0]])
+    block = Block(block.cameras, points, block.camera_index[chosen], block.point_index[chosen], pixels)
+    settings = Settings(loss=loss, max_iterations=4, fix_points=[range(5)])
+    batched = adjust(*block, settings, world=world)
+    monkeypatch.setattr(assembly, "_MOST_LISTED_PAIRS", 0)
+    monkeypatch.setattr(assembly, "_SHORT_LIST", 0)
+    monkeypatch.setattr(assembly, "sum_batches", None)
+    plain = adjust(*block, settings, world=world)
+    np.testing.assert_allclose(batched.points, plain.points, atol=1e-7)
+    np.testing.assert_allclose(batched.cameras, plain.cameras, atol=1e-6)
+
+
+def test_quaternions_are_those_of_scipy():
+    axes = np.vstack([np.eye(3), Rotation.random(20, 0).apply([1, 0, 0])])
+    vectors = np.vstack([angle * axes for angle in (0, 1e-200, 1e-9, 0.3, 3, np.pi - 1e-9, 4, 40)])
+    theirs = Rotation.from_rotvec(vectors)
+    ours = quaternions.from_rotation_vectors(vectors)
+    np.testing.assert_allclose(ours, theirs.as_quat()[:, [3, 0, 1, 2]], atol=1e-14)
+    np.testing.assert_allclose(quaternions.to_matrices(-7 * ours), theirs.as_matrix(), atol=1e-14)
+    canonical = quaternions.from_matrices(theirs.as_matrix())
+    np.testing.assert_allclose(canonical, theirs.as_quat(canonical=True)[:, [3, 0, 1, 2]], atol=1e-14)
+    np.testing.assert_allclose(quaternions.to_rotation_vectors(canonical), theirs.as_rotvec(), atol=1e-14)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -45,7 +45,8 @@ def squares(inputs: Inputs, cameras: Cameras, tracks: Observations, points: Arra
     world, xp = inputs.world, inputs.world.xp
     order = segments.layout(world)
     images = xp.asarray(cameras.table(np.arange(len(cameras.frame_of))), order=order)
-    scene = schur.Scene(images, xp.asarray(points, order=order), Loss(0, 1.0), observation.needs_lenses(inputs.models))
+    lenses, kinds = observation.needs_lenses(inputs.models), observation.kinds_of(inputs.models)
+    scene = schur.Scene(images, xp.asarray(points, order=order), Loss(0, 1.0), lenses, kinds=kinds)
     unindexed = schur.Tracks(
         tracks.starts, tracks.image, tracks.track, tracks.pixel, tracks.track[:0], tracks.starts[:1]
     )

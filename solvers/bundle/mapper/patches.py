@@ -10,11 +10,11 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy.spatial import cKDTree
 
 import hpcpar as hp
 from hpcpar.solvers.bundle.cameras import Cameras, Flags
 from hpcpar.solvers.bundle.mapper.tracks import Observations
+from hpcpar.solvers.bundle.partition import order_in_space
 
 _FRAMES = 32
 """In a patch, or up to twice as many."""
@@ -37,7 +37,7 @@ def cut(world: hp.World, cameras: Cameras, tracks: Observations) -> Observations
     centers = np.zeros((count, 3))
     centers[cameras.frame_of] = cameras.centers()
     boxes = 2 ** max(math.floor(math.log2(count / _FRAMES)), 0)
-    patch_of_frame = np.argsort(cKDTree(centers, leafsize=1).indices) * boxes // count
+    patch_of_frame = np.argsort(order_in_space(centers)) * boxes // count
     patch = world.xp.asarray(patch_of_frame[cameras.frame_of])[tracks.image]
     middles = (tracks.starts[:-1] + tracks.starts[1:]) // 2
     return tracks.keeping(world, patch == patch[middles][tracks.track])[0]

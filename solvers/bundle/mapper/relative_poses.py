@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from hpcpar.io.sfm.database import UNCALIBRATED
+from hpcpar.solvers.bundle import quaternions
 from hpcpar.solvers.bundle.cameras import Cameras, Flags, Values
 from hpcpar.solvers.bundle.mapper import epipolar
 from hpcpar.solvers.bundle.mapper.calibration import calibration_matrices, ray_homographies
@@ -102,7 +102,7 @@ def _candidates(inputs: Inputs, lenses: Values) -> tuple[Values, Flags]:
     has_pose = pairs.pose[:, 1:].any(axis=1) & pairs.pose[:, :4].any(axis=1)  # the identity stands for none
     if has_pose.any():
         stored = pairs.pose[has_pose]
-        general[has_pose] = _rows(Rotation.from_quat(stored[:, [1, 2, 3, 0]]).as_matrix(), stored[:, 4:])
+        general[has_pose] = _rows(quaternions.to_matrices(stored[:, :4]), stored[:, 4:])
     planar = _from_homography(ray_homographies(inputs, lenses))
     return np.stack([general, *planar], axis=1), np.column_stack([has_f | has_e | has_pose, has_h, has_h])
 

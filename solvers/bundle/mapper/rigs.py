@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from hpcpar.solvers.bundle.cameras import Cameras, Flags, Indices, Values
 from hpcpar.solvers.bundle.mapper.rotations import Edges
@@ -51,6 +50,8 @@ def edges(cameras: Cameras, is_placed: Flags, images: Indices) -> Edges:
 
 def _consensus(matrices: Values) -> Values:
     """The mean of the largest group of rotations that agree."""
+    from scipy.spatial.transform import Rotation  # slow to import, and only rigs need it
+
     candidates = matrices[:: 1 + len(matrices) // _CANDIDATES]
     agree = np.einsum("aij,bij->ab", candidates, matrices) > 1 + 2 * np.cos(_AGREEMENT)
     return np.asarray(Rotation.from_matrix(matrices[agree[agree.sum(axis=1).argmax()]]).mean().as_matrix())
