@@ -63,31 +63,30 @@ def adjust(
 ) -> Adjusted:
     """Adjust cameras and points to their observations, by Levenberg-Marquardt. Collective.
 
-        Args:
-            cameras: (c, 9), as in BAL: a rotation vector, a translation, the focal length, k1 and k2. With `intrinsics`,
-                (c, 6): the rotation vector and translation of COLMAP's `cam_from_world`.
-            points: (n, 3).
-            camera_index, point_index: (m,), for each observation.
-            pixels: (m, 2).
-            settings: the loss, what is held constant, and when to stop.
-            intrinsics: a list of COLMAP's (model, parameters).
-            intrinsics_index: (c,), which of those each camera uses; by default its own.
-            sharded: if False, all ranks give the same arrays. If True, each gives all cameras, any of the observations,
-                and its share of the points, whose indices count on from rank to rank; it gets that share back.
-            world: the ranks; by default all.
-            out: a folder in which the run checkpoints, and from which it resumes.
-            options: `overwrite`, `checkpoint_every` and `max_wall`, as for `hp.Run`.
+    Args:
+        cameras: (c, 9), as in BAL: a rotation vector, a translation, the focal length, k1 and k2. With `intrinsics`,
+            (c, 6): the rotation vector and translation of COLMAP's `cam_from_world`.
+        points: (n, 3).
+        camera_index, point_index: (m,), for each observation.
+        pixels: (m, 2).
+        settings: the loss, what is held constant, and when to stop.
+        intrinsics: a list of COLMAP's (model, parameters).
+        intrinsics_index: (c,), which of those each camera uses; by default its own.
+        sharded: if False, all ranks give the same arrays. If True, each gives all cameras, any of the observations,
+            and its share of the points, whose indices count on from rank to rank; it gets that share back.
+        world: the ranks; by default all.
+        out: a folder in which the run checkpoints, and from which it resumes.
+        options: `overwrite`, `checkpoint_every` and `max_wall`, as for `hp.Run`.
 
-        Two constant cameras, at x = 1 and x = -1, see a point 10 in front of them:
+    Two constant cameras, at x = 1 and x = -1, see a point 10 in front of them:
 
-        >>> import hpcpar as hp
-    from hpcpar.solvers.bundle import quaternions
-        >>> cameras = [(0, 0, 0, x, 0, 0, 800, 0, 0) for x in (-1, 1)]
-        >>> constant = Settings(fix_cameras="all", fix_intrinsics="all")
-        >>> pixels = [(-40, 80), (120, 80)]
-        >>> result = adjust(cameras, [(0, 0, -9)], [0, 1], [0, 0], pixels, constant, world=hp.init("cpu"))
-        >>> result.points.round(3).tolist(), result.summary["termination"]
-        ([[0.5, 1.0, -10.0]], 'convergence')
+    >>> import hpcpar as hp
+    >>> cameras = [(0, 0, 0, x, 0, 0, 800, 0, 0) for x in (-1, 1)]
+    >>> constant = Settings(fix_cameras="all", fix_intrinsics="all")
+    >>> pixels = [(-40, 80), (120, 80)]
+    >>> result = adjust(cameras, [(0, 0, -9)], [0, 1], [0, 0], pixels, constant, world=hp.init("cpu"))
+    >>> result.points.round(3).tolist(), result.summary["termination"]
+    ([[0.5, 1.0, -10.0]], 'convergence')
     """
     world = world or hp.init()
     with world.together("take the arrays"):

@@ -12,7 +12,18 @@ from typing import NamedTuple
 
 from hpcpar.solvers.bundle import bearings, lenses, projection
 from hpcpar.solvers.bundle.cameras import MODELS
-from hpcpar.solvers.bundle.projection import ALL_KINDS, FISHEYE, KIND, POSE, TANGENTIAL, Array, Kinds, Loss, Vector
+from hpcpar.solvers.bundle.projection import (
+    ALL_KINDS,
+    FISHEYE,
+    KIND,
+    MAX_WIDTH,
+    POSE,
+    TANGENTIAL,
+    Array,
+    Kinds,
+    Loss,
+    Vector,
+)
 from hpcpar.solvers.bundle.vectors import plus
 
 Linearized = tuple[float, float, Vector, Vector]
@@ -101,10 +112,11 @@ def _corrected(jacobian: Array, width: int, weighted: Linearized, loss: Loss) ->
     root = math.sqrt(curvature)
     share = (root - 1.0) / square if curvature < 1.0 else 0.0
     a0, a1 = share * r0, share * r1
-    for k in range(width):
-        along_r = r0 * jacobian[0, k] + r1 * jacobian[1, k]
-        jacobian[0, k] += a0 * along_r
-        jacobian[1, k] += a1 * along_r
+    for k in range(MAX_WIDTH):  # a loop to `width` would not be unrolled, and would keep its caller's loop scalar
+        if k < width:
+            along_r = r0 * jacobian[0, k] + r1 * jacobian[1, k]
+            jacobian[0, k] += a0 * along_r
+            jacobian[1, k] += a1 * along_r
     per_root = 1.0 / root
     return r0 * per_root, r1 * per_root, plus(g0, a0 * r0, g0, a0 * r1, g1), plus(g1, a1 * r0, g0, a1 * r1, g1)
 
