@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.spatial.transform import Rotation
 
 import hpcpar as hp
 from hpcpar import cli
+from hpcpar.solvers.bundle import quaternions
 from hpcpar.solvers.bundle.camera_shares import AnyCameras, CameraShare
-from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Flags, Values, lens_columns, lens_table, poses_of
+from hpcpar.solvers.bundle.cameras import MODELS, Cameras, Flags, Values, lens_columns, lens_table, poses_of_quaternions
 from hpcpar.solvers.bundle.problem import Problem, Settings
 from hpcpar.solvers.bundle.projection import FX, FY, K1, K2
 from hpcpar.solvers.bundle.runs import joined
@@ -165,7 +165,7 @@ def problem_of(
     if not count:
         raise hp.InputError("the problem has no cameras")
     images = np.arange(count)
-    frames = poses_of(Rotation.from_rotvec(rows[:, :3]), rows[:, 3:6])
+    frames = poses_of_quaternions(quaternions.from_rotation_vectors(rows[:, :3]), rows[:, 3:6])
     if intrinsics is None:
         models = ["RADIAL"] * count
         lenses = np.zeros((len(rows), lens_columns(models[:1])))
@@ -200,7 +200,7 @@ def camera_rows(rows: Values, before: AnyCameras, after: AnyCameras) -> Values:
     result = rows.copy()
     if (moved := (before.frames != after.frames).any(axis=(1, 2))).any():
         poses = after.frames[moved] * (_FLIP if bal else 1)
-        result[moved, :3] = Rotation.from_matrix(poses[:, :, :3]).as_rotvec()
+        result[moved, :3] = quaternions.to_rotation_vectors(quaternions.from_matrices(poses[:, :, :3]))
         result[moved, 3:6] = poses[:, :, 3]
     if bal:
         result[:, 6:] = after.lenses[:, [FX, K1, K2]]

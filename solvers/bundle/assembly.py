@@ -1,20 +1,21 @@
 """Form a rank's share of the reduced system S x = b, which `schur` derives, or multiply by S without forming it.
 
-Both are sums over observations. A CPU gives each image a thread, in `schur`'s kernels. A GPU splits the sums into the
-parts of `segments`. For that it lists the pairs (n, o) of observations of one point, sorted by their two images. Each
-adds C_n' (I [n = o] - Z_n Z_o') C_o to those images' block of S. Nothing here is collective.
+Both are sums over observations. To form S, the pairs (n, o) of observations of one point are listed, sorted by their
+two images. Each adds C_n' (I [n = o] - Z_n Z_o') C_o to those images' block of S. A GPU splits the sums into the parts
+of `segments`, and a CPU into `pair_batches`. Where the list would be too long, and for products, a CPU gives each image
+a thread, in `schur`'s kernels. Nothing here is collective.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
 import hpcpar as hp
 from hpcpar.solvers.bundle import observation, schur, segments
 from hpcpar.solvers.bundle.blocks import Matrix
+from hpcpar.solvers.bundle.pair_batches import Pairs, sum_batches
 from hpcpar.solvers.bundle.projection import MAX_WIDTH, Array
 from hpcpar.solvers.bundle.schur import H, Scene, Tracks, Width, _jacobian_times, _linearize, _point, _whiten
 from hpcpar.solvers.bundle.segments import Parts, SegmentedSum, locate
@@ -24,30 +25,49 @@ _ROWS = 3
 """Of a block, for one thread. A whole block's sums would not fit in its registers."""
 _PAIRS_PER_PART = 32
 _OBSERVATIONS_PER_PART = 8
+_MOST_LISTED_PAIRS = 12
+_SHORT_LIST = 2**22
+"""A CPU's list takes 8 bytes a pair. It may have the first for each observation, and the second beyond those."""
+_NO_PAIRS = Pairs(*np.empty((2, 0), np.uint32))
 
 
 @hp.compiled
-def _covisibility(tracks: Tracks, columns: Array) -> Array:
-    """Where each row begins in the pattern of the upper triangle of S. Fills `columns`, unless that is empty."""
-    count = len(tracks.image_starts) - 1
-    starts = np.zeros(count + 1, np.int64)
-    marks = np.full(count, -1)
+def _covisibility(tracks: Tracks, block_of: Array, codes: Array, places: Array, pairs: Pairs) -> int:
+    """Go through all pairs by rows of the upper triangle of S, and return the number of its blocks.
+
+    A row's blocks are numbered as they are found. Unless it is empty, `codes` gets each one's row times the images plus
+    its column, and each of its pairs adds 1 to its entry of `places`. Unless `pairs` is empty, they are stored at those
+    places. `block_of` is room for a row, and is full of -1.
+    """
+    images = len(block_of)
     found = 0
-    for i in range(count):
+    for i in range(images):
+        first_block = found
         for at in range(tracks.image_starts[i], tracks.image_starts[i + 1]):
-            n = np.int64(tracks.by_image[at])
-            for other in range(n, tracks.starts[tracks.point[n] + 1]):
-                if marks[tracks.image[other]] != i:
-                    marks[tracks.image[other]] = i
-                    if len(columns):
-                        columns[found] = i * count + tracks.image[other]
+            n = tracks.by_image[at]
+            p = tracks.point[n]
+            first = np.int64(n)
+            while first > tracks.starts[p] and tracks.image[first - 1] == i:  # an image can see a point twice
+                first -= 1
+            for other in range(first, tracks.starts[p + 1]):
+                j = tracks.image[np.uint64(other)]  # an unsigned index is not checked for a sign
+                if block_of[j] < first_block:
+                    block_of[j] = found
+                    if len(codes):
+                        codes[found] = i * images + j
                     found += 1
-        starts[i + 1] = found
-    return starts
+                if len(codes):
+                    block = np.uint64(block_of[j])
+                    place = np.uint64(places[block])
+                    places[block] += 1
+                    if len(pairs.left):
+                        pairs.left[place] = n
+                        pairs.right[place] = other
+    return found
 
 
 class ByImages:
-    """The sums, with a thread for each image. Not collective.
+    """The sums on a CPU, with a thread for each image, or for each block if it lists the pairs. Not collective.
 
     Args:
         world: for the device.
@@ -66,19 +86,32 @@ class ByImages:
         self._is_diagonal = is_diagonal
         self._images = self.block_count = len(tracks.image_starts) - 1
         self._nanoseconds = 50 * len(tracks.image) / max(self._images, 1)
+        self._listed: tuple[Array, Pairs] | None = None
         if not is_diagonal:
-            self.block_count = int(self._covisibility(np.zeros(0, np.int64))[-1])
+            self.block_count = self._covisibility(*np.zeros((2, 0), np.int64))
 
-    def _covisibility(self, columns: Array) -> Array:
-        return _covisibility(Tracks(*map(self._world.to_host, self._tracks)), columns)
+    def _covisibility(self, codes: Array, places: Array, pairs: Pairs = _NO_PAIRS) -> int:
+        tracks = Tracks(*map(self._world.to_host, self._tracks))
+        return int(_covisibility(tracks, np.full(self._images, -1), codes, places, pairs))
 
     def entries(self) -> tuple[Array, Array]:
-        """The row and the column of each block, on the device, in the order of rows and columns. Not collective."""
+        """The row and the column of each block, on the device, in the order of rows and columns. Not collective.
+
+        It also lists the blocks' pairs, unless they are too many.
+        """
         xp = self._world.xp
         if self._is_diagonal:
             return xp.arange(self._images), xp.arange(self._images)
-        self._covisibility(codes := np.empty(self.block_count, np.int64))
-        rows, columns = np.divmod(np.sort(codes), max(self._images, 1))
+        codes, pair_counts, places = np.zeros((3, self.block_count), np.int64)
+        self._covisibility(codes, pair_counts)
+        order = np.argsort(codes)
+        starts = np.append(0, pair_counts[order].cumsum())
+        if starts[-1] <= _MOST_LISTED_PAIRS * len(self._tracks.image) + _SHORT_LIST:
+            places[order] = starts[:-1]
+            pairs = Pairs(*np.empty((2, starts[-1]), np.uint32))
+            self._covisibility(codes, places, pairs)
+            self._listed = xp.asarray(starts), Pairs(*map(xp.asarray, pairs))
+        rows, columns = np.divmod(codes[order], max(self._images, 1))
         return xp.asarray(rows), xp.asarray(columns)
 
     def form(self, s: Matrix, b: Array, added: Array, factors: Array, scene: Scene, damping: float) -> None:
@@ -86,8 +119,14 @@ class ByImages:
 
         `factors` and `scene` are as in `schur`.
         """
-        given = *s.plain[:2], factors, self._tracks, scene, damping, self._width
-        self._world.apply(schur.form_reduced_system, len(b), s.blocks, b, added, *given, cost=3 * self._nanoseconds)
+        results = s.blocks, b, added
+        given = factors, self._tracks, scene, damping, self._width
+        if self._listed:
+            cost = self._nanoseconds * len(b) / max(self.block_count, 1)
+            self._world.apply(sum_batches, self.block_count, *results, *self._listed, *given, cost=cost)
+        else:
+            cost = 3 * self._nanoseconds
+            self._world.apply(schur.form_reduced_system, len(b), *results, *s.plain[:2], *given, cost=cost)
 
     def to_images(self, out: Array, y: Array, x: Array, added: Array, factors: Array, scene: Scene) -> None:
         """Set `out` to S `x`. `y`, `added`, `factors` and `scene` are as in `schur.to_images`. Not collective."""
@@ -95,14 +134,7 @@ class ByImages:
         self._world.apply(schur.to_images, len(x), out, *given, cost=self._nanoseconds)
 
 
-class _Pairs(NamedTuple):
-    """Each pair's observations: `left` is in the image of its block's row, and `right` in that of its column."""
-
-    left: Array
-    right: Array
-
-
-def _list_pairs(world: hp.World, tracks: Tracks, is_diagonal: bool) -> tuple[_Pairs, Array]:
+def _list_pairs(world: hp.World, tracks: Tracks, is_diagonal: bool) -> tuple[Pairs, Array]:
     """The pairs, sorted by block; and where each block's begin."""
     xp = world.xp
     images = max(len(tracks.image_starts) - 1, 1)
@@ -122,7 +154,7 @@ def _list_pairs(world: hp.World, tracks: Tracks, is_diagonal: bool) -> tuple[_Pa
     keys = keys[order]
     is_boundary = xp.ones(len(keys) + 1, bool)
     is_boundary[1:-1] = keys[1:] != keys[:-1]
-    return _Pairs(left[order], right[order]), xp.flatnonzero(is_boundary)
+    return Pairs(left[order], right[order]), xp.flatnonzero(is_boundary)
 
 
 @hp.kernel(fma=True)
@@ -130,7 +162,7 @@ def sum_pairs(
     item: int,
     sums: Array,
     parts: Parts,
-    pairs: _Pairs,
+    pairs: Pairs,
     factors: Array,
     tracks: Tracks,
     scene: Scene,
