@@ -267,7 +267,7 @@ def test_bad_keys(world, tmp_path, keys, message):
 def test_a_map_of_deep_water_shows_none_as_dry(world, tmp_path):
     solve(world, tmp_path, (12, 6), 1.0, lambda x, y: -x, lambda x, y: 1, 0)
     picture._draw_highest(axes := Figure().subplots(), picture._Chart(tmp_path / "out/result.nc", 99), flood=True)
-    assert axes.images[-1].norm.vmin == 0
+    assert axes.child_axes[-1].get_ylim()[0] == 0, "the color bar starts at no depth"
 
 
 def test_the_flood_command_is_the_same_solver(world, tmp_path):
