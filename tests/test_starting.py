@@ -40,22 +40,36 @@ def test_a_first_run_says_that_it_compiles_unless_it_was_warmed(inputs, tmp_path
 
 
 @pytest.mark.slow
-def test_every_solver_warms():
-    lines = run(0, HPCPAR, "warm").stdout.splitlines()
-    assert [line.split(":")[0] for line in lines[:-1]] == [
-        "bundle",
-        "flux",
-        "maxcut",
-        "sfm",
-        "train",
-        "tsunami",
-        "voronoi",
-    ]
-    assert "left out" not in "".join(lines)
+def test_after_warming_on_one_rank_no_command_compiles_on_three(inputs, tmp_path):
+    env = {"HPCPAR_CACHE": str(cache := tmp_path / "cache")}
+    lines = run(0, HPCPAR, "warm", env=env).stdout.splitlines()
+    solvers = ["bundle", "flood, tsunami", "flux", "generate, train", "maxcut", "sfm", "voronoi"]
+    assert [line.split(":")[0] for line in lines[:-1]] == solvers
+    warmed = set(cache.iterdir())
+
+    (tmp_path / "sources.toml").write_text(f"""
+        bed = {{ file = "{inputs}/tsunami/bed.asc", coordinates = "meters" }}
+        time.end = 1
+        inflow = [{{ x = 100, y = 100, radius = 20, discharge = 2.5 }}, {{ side = "north", discharge = 2.5 }}]
+        [[fault]]
+        x = 150
+        y = 100
+        depth_km = 2
+        reference = "centroid"
+        strike = 10
+        dip = 20
+        rake = 80
+        slip = 0.5
+        length_km = 2
+        width_km = 1
+    """)
+    for n, words in enumerate((*small_inputs.COMMANDS.values(), f"flood {tmp_path}/sources.toml")):
+        run(3, HPCPAR, *words.split(), "--no-picture", "--out", tmp_path / str(n), cwd=inputs, env=env)
+        assert set(cache.iterdir()) == warmed, words
 
 
 def test_warming_an_unknown_solver():
-    assert "there are bundle, flux" in run(0, HPCPAR, "warm", "tsunamis", status=2).stderr
+    assert "there are bundle, flood, flux" in run(0, HPCPAR, "warm", "tsunamis", status=2).stderr
 
 
 def test_a_later_run_loads_neither_matplotlib_nor_the_compilers_tables(inputs, tmp_path):

@@ -78,7 +78,7 @@ def silence(is_silent: bool = True) -> Iterator[None]:
 @contextlib.contextmanager
 def announcing_compilation(world: hp.World) -> Iterator[None]:
     """Within it, rank 0 says once that kernels are being compiled, unless all come from the cache."""
-    message = "compiling kernels, once for this kind of processor; `hpcpar warm` does that ahead of time"
+    message = "compiling kernels, once for this kind of processor; `hpcpar warm` compiles the solvers' usual ones ahead"
     clock.on_compiling = None if world.rank else functools.partial(say, message)
     try:
         yield
