@@ -153,6 +153,26 @@ def test_a_missing_mpi_names_the_extra():
     assert "pip install '.[mpich]'" in ended.stderr
 
 
+def test_commands_are_listed_without_the_all_extra(tmp_path):
+    for name in (
+        "ase",
+        "huggingface_hub",
+        "jinja2",
+        "ml_dtypes",
+        "netCDF4",
+        "pyogrio",
+        "rasterio",
+        "safetensors",
+        "tokenizers",
+    ):
+        (tmp_path / f"{name}.py").write_text("raise ImportError(name=__name__)")
+    env = {"PYTHONPATH": str(tmp_path), "COLUMNS": "200"}
+    listed = run(0, HPCPAR, "--help", env=env).stdout
+    assert "Simulate a tsunami" in listed and listed.count("Needs an extra") == 3
+    assert "No such command" in run(0, HPCPAR, "tsunmi", env=env, status=2).stderr
+    assert "install hpcpar's `all` extra" in run(0, HPCPAR, "train", env=env, status=2).stderr
+
+
 def test_import_does_not_start_mpi():
     text = "import sys; from hpcpar import *; print({'mpi4py.MPI', 'numba'} & {*sys.modules})"
     assert run(0, sys.executable, "-c", text).stdout == "set()\n"

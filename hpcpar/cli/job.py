@@ -52,7 +52,7 @@ def _is_shell(program: str) -> bool:
 
 
 def job(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What each rank runs.")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="What each rank runs.")],
     nodes: Annotated[int, typer.Option(min=1)] = 1,
     ranks: Annotated[int | None, typer.Option(min=1, help="In all. Default: one for each GPU, or node.")] = None,
     threads: Annotated[int, typer.Option(min=1, help="Cores for each rank.")] = 1,

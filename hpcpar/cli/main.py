@@ -6,8 +6,8 @@ import atexit
 import contextlib
 import gc
 import sys
-from importlib.metadata import entry_points
-from typing import Annotated
+from importlib.metadata import EntryPoint, entry_points
+from typing import Annotated, Any
 
 import typer
 
@@ -26,6 +26,19 @@ def _root(version: Annotated[bool, typer.Option("--version", callback=_show_vers
     """Solvers that run on any number of ranks: mpiexec -n 4 hpcpar COMMAND ... --out DIR"""
 
 
+def _listed(point: EntryPoint) -> Any:
+    """A command, for the list of all. One that lacks an extra is listed too, and says so when it is run."""
+    try:
+        return point.load()
+    except hp.InputError:
+
+        def unavailable() -> None:
+            """Needs an extra that is not installed. Run it to see which."""
+            point.load()
+
+        return unavailable
+
+
 def main() -> None:
     """Run the command that the arguments name. Only its own module is imported."""
     excepthook.install()
@@ -35,7 +48,7 @@ def main() -> None:
     app = typer.Typer(callback=_root, add_completion=False)
     for name in [words[0]] if words[0] in commands else sorted(commands):
         with collected_rarely():
-            app.command(name)(command := commands[name].load())
+            app.command(name)(command := commands[name].load() if name == words[0] else _listed(commands[name]))
         if name == words[0]:  # a command may complete the words, where it takes more than Typer can parse
             words = getattr(command, "complete", list)(words)
     try:
