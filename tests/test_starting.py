@@ -42,7 +42,7 @@ def test_a_first_run_says_that_it_compiles_unless_it_was_warmed(inputs, tmp_path
 @pytest.mark.slow
 def test_after_warming_on_one_rank_no_command_compiles_on_three(inputs, tmp_path):
     env = {"HPCPAR_CACHE": str(cache := tmp_path / "cache")}
-    lines = run(0, HPCPAR, "warm", env=env).stdout.splitlines()
+    lines = run(0, HPCPAR, "warm", env=env, timeout=1800).stdout.splitlines()
     solvers = ["bundle", "flood, tsunami", "flux", "generate, train", "maxcut", "sfm", "voronoi"]
     assert [line.split(":")[0] for line in lines[:-1]] == solvers
     warmed = set(cache.iterdir())
