@@ -9,7 +9,7 @@ import ast
 import copy
 import functools
 import math
-import types
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,8 @@ from hpcpar.compiler.variant import Variant
 from hpcpar.device.cpu import Cpu
 from hpcpar.grid import fusion
 
-_SAMPLE = 16
+_SAMPLE, _SAMPLE_SECONDS = 16, 0.2
+"""The most cells of a launch that are interpreted, and the time after which no further one is."""
 _COSTS = {"min": 1, "max": 1, "fma": 2}
 
 
@@ -63,10 +64,11 @@ class _Interpretation(source.Translation):
 def operations(work: Callable[[], Any], without: Any = None) -> Counter[str]:
     """The `operations` and `quotients` of all the kernels that `work` runs, but for the one named by `without`."""
     total: Counter[str] = Counter()
-    launch, rng, bind = types.SimpleNamespace(weight=0.0), np.random.default_rng(0), Cpu.bind
+    sampled: Counter[str] = Counter()
+    rng, bind = np.random.default_rng(0), Cpu.bind
 
     def count(value: Any, unit: str, number: int) -> Any:
-        total[unit] += number * launch.weight * isinstance(value, float | np.floating)
+        sampled[unit] += number * isinstance(value, float | np.floating)
         return value
 
     runtime = {f"_hp_{function.__name__}": function for function in primitives.PRIMITIVES}
@@ -76,9 +78,13 @@ def operations(work: Callable[[], Any], without: Any = None) -> Counter[str]:
         def run(shares: Any) -> None:
             boxes = np.concatenate(shares)
             if kernel is not without and (sizes := np.diff(boxes).prod(axis=(1, 2))).any():
-                launch.weight, copies = sizes.sum() / _SAMPLE, copy.deepcopy(args)
+                sampled.clear()
+                cells, copies, deadline = 0, copy.deepcopy(args), time.perf_counter() + _SAMPLE_SECONDS
                 for box in rng.choice(boxes, _SAMPLE, p=sizes / sizes.sum()):
-                    interpret(kernel.py_func)(*rng.integers(*box.T).tolist(), *copies)
+                    if not cells or time.perf_counter() < deadline:
+                        interpret(kernel.py_func)(*rng.integers(*box.T).tolist(), *copies)
+                        cells += 1
+                total.update({unit: count * sizes.sum() / cells for unit, count in sampled.items()})
             bind(device, kernel, variant, args)(shares)
 
         return run

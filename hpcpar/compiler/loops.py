@@ -53,14 +53,18 @@ CAN_FUSE = True
 _OPTIONS = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 _INNER = _OPTIONS | internals.HELPER_OPTIONS | internals.NO_REFERENCE_COUNTS
 _LARGEST_INDEX = 1 << 48
+_helpers: dict[tuple[str, bool], Any] = {}
+"""By digest, and whether it is called or inlined. Kernels share them, so that each is compiled once."""
 
 
 def _translation(variant: Variant) -> Translation:
     def jit(function: Function) -> Any:
-        pipeline = internals.pipeline(lambda: bool(translation.called))
-        options = {"forceinline": function not in translation.called, "boundscheck": variant.checked}
-        helper = numba.njit(pipeline_class=pipeline, **options, **_INNER)(function)
-        return helper if function in translation.called else internals.for_any_value(helper)
+        is_called = function in translation.called
+        if (key := (function.__qualname__, is_called)) not in _helpers:
+            options = {"forceinline": not is_called, "boundscheck": variant.checked}
+            helper = numba.njit(pipeline_class=internals.pipeline(lambda: True), **options, **_INNER)(function)
+            _helpers[key] = helper if is_called else internals.for_any_value(helper)
+        return _helpers[key]
 
     translation = Translation(variant, jit, intrinsics.COMPILED | intrinsics.CPU_ARITHMETIC | cpu_primitives.COMPILED)
     return translation
