@@ -7,13 +7,13 @@ import time
 import tracemalloc
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from harness import Rows, ours
 from overlap import step_seconds, time_overlap
 from shallow_water import time_shelf_cell
-from stencils import SIDE
+from stencils import DEPTH, SIDE
 
 import hpcpar as hp
 import traffic
@@ -98,43 +98,56 @@ def planners() -> Rows:
         yield f"planning {name}, {SIZES[1]:,} ranks", large, f"{SIZES[0]:,} ranks: {small}", growth
 
 
-def _efficiency(
-    shape: tuple[int, ...], size: int, halo: int, cell: tuple[float, int], handling: list[float], reductions: int
-) -> float:
-    """Of a full node, given a cell's seconds and bytes, and the core's seconds for each byte of a face on each axis.
+class _Solver(NamedTuple):
+    """A cell's `seconds` and bytes (`width`); and the core's seconds for each byte of a face on each axis."""
 
-    The messages that leave the node share its link. Only a step without `reductions` overlaps them.
-    """
-    wraps, (seconds, width) = (True,) * len(shape), cell
+    seconds: float
+    width: int
+    handling: list[float]
+    halo: int
+    depth: int = 1
+    """The steps from one exchange to the next."""
+    reductions: int = 0
+
+
+def _efficiency(shape: tuple[int, ...], size: int, solver: _Solver) -> float:
+    """Of a full node. The messages that leave it share its link. Only a step without reductions overlaps them."""
+    wraps, (seconds, width, handling, halo, depth, reductions) = (True,) * len(shape), solver
     layout = decompose(shape, size, halo, wraps, per_node=PER_NODE)
     node = range(PER_NODE, 2 * PER_NODE)
     own = busy = leaving = 0.0
     for rank in node:
-        sends = halo_plan(layout, rank, halo, wraps, bool(reductions)).sends
+        sends = halo_plan(layout, rank, halo, wraps, halo > 1).sends
         faces = [(peer, [hi - lo for lo, hi in part.box]) for peer, parts in sends.items() for part in parts]
         own = max(own, cell_count(layout.box(rank)))
         busy = max(busy, sum(width * math.prod(face) * handling[np.argmin(face)] for _, face in faces))
         leaving += sum(width * math.prod(face) for peer, face in faces if peer not in node)
-    link = LATENCY * (1 + reductions * math.ceil(math.log2(size))) + leaving / BANDWIDTH
-    busy += LATENCY * len(sends)
-    step = own * seconds + busy + link if reductions else step_seconds(own * seconds, busy, link)
+    link = (LATENCY * (1 + reductions * math.ceil(math.log2(size))) + leaving / BANDWIDTH) / depth
+    busy = (busy + LATENCY * len(sends)) / depth
+    step = own * seconds + busy + link if reductions else step_seconds(own * seconds, busy, link, depth)
     return math.prod(shape) / size * seconds / step
 
 
-def estimates() -> Rows:
-    runs = [ours(2, time_overlap, axis) for axis in range(3)]
-    heat, water = min(run["compute"] for run in runs) / SIDE**3, ours(1, time_shelf_cell)
+def _heat(depth: int) -> _Solver:
+    runs = [ours(2, time_overlap, axis, depth) for axis in range(3)]
     handling = [max(run["overlapped"] - run["compute"], run["exchange"]) / (2 * 4 * SIDE**2) for run in runs]
-    for name, axes, each, whole, *step in [
-        ("heat", 3, SIDE, 2048, 1, (heat, 4), handling, 0),
-        ("tsunami", 2, 500, 16_000, 2, (water, 3 * 8), handling[1:], 1),
+    return _Solver(min(run["compute"] for run in runs) / SIDE**3, 4, handling, depth, depth)
+
+
+def estimates() -> Rows:
+    heat = _heat(1)
+    water = _Solver(ours(1, time_shelf_cell), 3 * 8, heat.handling[1:], halo=2, reductions=1)
+    for name, axes, each, whole, solver in [
+        ("heat", 3, SIDE, 2048, heat),
+        (f"heat with a halo of {DEPTH}", 3, SIDE, 2048, _heat(DEPTH)),
+        ("tsunami", 2, 500, 16_000, water),
     ]:
         for kind in f"weak, {each}^{axes} a rank", f"strong, {whole:,}^{axes}":
             found = []
             for size in SIZES:
                 blocks = decompose((whole,) * axes, size, 1, [True] * axes).ranks
                 shape = tuple(each * n for n in blocks) if "weak" in kind else (whole,) * axes
-                found.append(f"{_efficiency(shape, size, *step):.0%} on {size:,} ranks")
+                found.append(f"{_efficiency(shape, size, solver):.0%} on {size:,} ranks")
             yield f"estimate: {name}, {kind}", found[1], found[0], ""
 
 
