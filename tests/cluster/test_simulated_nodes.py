@@ -77,7 +77,7 @@ def test_blocks_that_are_numbered_by_node(tmp_path):
         world = hp.init("cpu")
         results = []
         for ranks in world, world.split(world.rank):
-            grid = hp.Grid(ranks, (32, 80), periodic=True)
+            grid = hp.Grid(ranks, (40, 64), periodic=True)
             f, u = grid.random(1), grid.field()
             hp.Poisson(grid, shift=1.0, method="multigrid").solve(f, u)
             fft = hp.FFT(grid)
