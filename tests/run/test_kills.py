@@ -1,5 +1,6 @@
 """HPCPAR_KILLS=200 makes this the long test that docs/checkpoints.md reports."""
 
+import contextlib
 import filecmp
 import os
 import random
@@ -17,7 +18,10 @@ CHAOS = Path(__file__).with_name("chaos.py")
 
 
 def ranks_of(pid):
-    children = [int(c) for task in Path(f"/proc/{pid}/task").iterdir() for c in (task / "children").read_text().split()]
+    children = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a checkpoint's thread may just have ended
+            children += map(int, (task / "children").read_text().split())
     return [rank for child in children for rank in ranks_of(child)] if children else [pid]
 
 
