@@ -99,6 +99,14 @@ class Trainer:
         owned = (shard.values for shard in self.optimizer.shards().values() if shard.values.size)
         return not self._world.sum(sum(not self._world.xp.isfinite(values).all() for values in owned))
 
+    def tensors(self) -> dict[str, Any]:
+        """This rank's share of the whole parameters, on the host; each is on one rank. Only for dp, pp and cp."""
+        if self._settings.tp > 1 or self._settings.shard:
+            raise hp.InputError("with tp or shard no rank has whole parameters; use the optimizer's `shards`")
+        mesh = self._mesh
+        mine = {} if mesh.data.rank or mesh.context.rank else self.pipeline.parameters
+        return {name: self._world.to_host(p.value) for name, p in mine.items() if not (p.tied and mesh.pipeline.rank)}
+
     def _total(self, loss: float) -> float:
         """All ranks of a pipeline, and of tensor parallelism, have the same."""
         return float(self._world.sum(0.0 if self._mesh.pipeline.rank or self._mesh.tensor.rank else loss))
